@@ -1,0 +1,1 @@
+"""The benchmark: `python -m benchmarks --help`. docs/benchmarks.md states the method."""

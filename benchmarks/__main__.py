@@ -1,0 +1,62 @@
+"""Runs the benchmark, and writes its results as JSON and as Markdown."""
+
+import argparse
+import fnmatch
+import json
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks import hinge, report
+from benchmarks.measure import PASSES, measure
+from benchmarks.workload import OURS
+from jax_ops.diagnostics import why_no_kernels
+
+FAMILIES = (hinge,)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="workloads, such as 'hinge/*'")
+    parser.add_argument("--nearby", type=int, default=12, help="random shapes for each family")
+    parser.add_argument("--no-peers", action="store_true", help="time only jax_ops")
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/benchmark.json"), help="the .md goes beside it"
+    )
+    options = parser.parse_args()
+    workloads = []
+    for family in FAMILIES:
+        rng = random.Random(0)
+        workloads += [*family.workloads(), *(family.nearby(rng, i) for i in range(options.nearby))]
+    chosen = [w for w in workloads if any(fnmatch.fnmatch(w.name, p) for p in options.patterns)]
+    if not chosen:
+        parser.error(f"no workload matches; there are {', '.join(w.name for w in workloads)}")
+    if reason := why_no_kernels():
+        sys.exit(f"The benchmark times the CUDA kernels, but {reason}.")
+
+    setting = {"device": jax.devices()[0].device_kind, "JAX": jax.__version__}
+    results: dict[str, Any] = {"setting": setting, "workloads": {}}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    for workload in chosen:
+        names = [n for n in workload.contenders if n.startswith(OURS) or not options.no_peers]
+        contenders = measure(workload, names)
+        times = " / ".join(f"{contenders[OURS][which]['ms']:.3f}" for which in PASSES)
+        print(f"{workload.name}: {times} ms", file=sys.stderr, flush=True)
+        results["workloads"][workload.name] = {
+            "description": workload.description,
+            "floor": [round(time, 4) for time in workload.floor],
+            "target": workload.target,
+            "speedup": workload.speedup,
+            "contenders": contenders,
+        }
+        options.output.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    tables = report.markdown(results)
+    options.output.with_suffix(".md").write_text(tables)
+    print(tables)
+
+
+if __name__ == "__main__":
+    main()

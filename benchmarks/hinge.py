@@ -1,0 +1,172 @@
+"""The hinge workloads, and their peer in `jnp`."""
+
+import dataclasses
+import functools
+import math
+import random
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_ops
+from benchmarks.workload import (
+    COPY_BYTES_PER_MS,
+    LOWERING,
+    OURS,
+    SHARED_ACCESSES_PER_MS,
+    Pair,
+    Workload,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A float32 convolution with stride 1 and padding `size // 2`, or without `size` a forest."""
+
+    name: str
+    batch: int
+    channels: int
+    outputs: int
+    image: tuple[int, ...]
+    size: int | None
+    depth: int
+    kind: str = "tree"
+    extra: tuple[int, ...] = ()
+    target: Pair | None = None
+    speedup: float = 1
+
+
+ROWS = [
+    Row("hinge/2d", 64, 64, 64, (32, 32), 3, 6, target=(1.0, 3.5)),
+    Row("hinge/2d-fern", 64, 64, 64, (32, 32), 3, 6, "fern", target=(0.9, 3.5)),
+    Row("hinge/stem", 32, 3, 32, (224, 224), 5, 6, target=(0.7, 2.4)),
+    Row("hinge/1d", 64, 32, 64, (4096,), 9, 6, target=(2.0, 7.0)),
+    Row("hinge/3d", 2, 16, 16, (64, 64, 64), 3, 5, target=(0.6, 2.2)),
+    Row("hinge/forest", 8192, 784, 1000, (), None, 10, extra=(10,), speedup=3),
+]
+
+
+def workloads() -> Iterator[Workload]:
+    for row in ROWS:
+        yield _workload(row, -1)
+        if row.image:
+            yield _workload(dataclasses.replace(row, name=f"{row.name}-planar"), 1)
+
+
+def nearby(rng: random.Random, index: int) -> Workload:
+    def near(size: int) -> int:
+        return max(round(size * rng.uniform(0.6, 1.4)), 1)
+
+    row = ROWS[index % len(ROWS)]
+    row = dataclasses.replace(
+        row,
+        name=f"{row.name}~{index}",
+        batch=near(row.batch),
+        channels=near(row.channels),
+        outputs=near(row.outputs),
+        image=tuple(map(near, row.image)),
+        depth=row.depth + rng.randint(-1, 1),
+        extra=tuple(map(near, row.extra)),
+        target=None,
+        speedup=1,
+    )
+    return _workload(row, rng.choice((-1, 1)) if row.image else -1)
+
+
+def _workload(row: Row, channel_axis: int) -> Workload:
+    window = None if row.size is None else (row.size,) * len(row.image)
+
+    def arrays(key: jax.Array) -> tuple[jax.Array, ...]:
+        shape = (row.channels, *row.image) if channel_axis == 1 else (*row.image, row.channels)
+        data, model = jax.random.split(key)
+        parameters = jax_ops.hinge.init(
+            model, row.channels, row.outputs, row.depth, kernel_size=window, kind=row.kind, extra=row.extra
+        )
+        return jax.random.normal(data, (row.batch, *shape)), *parameters
+
+    op: Callable[..., jax.Array] = jax_ops.hinge_forest
+    if row.size is not None:
+        op = functools.partial(jax_ops.hinge_conv, kernel_size=row.size, padding=row.size // 2)
+    op = functools.partial(op, kind=row.kind, channel_axis=channel_axis)
+    details = [
+        f"{row.batch}, {row.channels} → {row.outputs}",
+        "x".join(map(str, row.image)) + f", k {row.size}" if row.image else f"extra {row.extra[0]}",
+        f"{row.kind} of depth {row.depth}" + (", planar" if channel_axis == 1 else ""),
+    ]
+    return Workload(
+        name=row.name,
+        description=", ".join(details),
+        arrays=arrays,
+        differentiate=(0, 1, 3),
+        contenders={
+            OURS: op,
+            f"{OURS} deterministic": functools.partial(op, deterministic=True),
+            LOWERING: functools.partial(op, implementation="xla"),
+            "jnp": functools.partial(_all_at_once, row, channel_axis),
+        },
+        floor=_floor(row),
+        target=row.target,
+        speedup=row.speedup,
+    )
+
+
+def _floor(row: Row) -> Pair:
+    """A forest is bound by its bytes, and a convolution by the words that its walks read on chip."""
+    pixels = row.batch * math.prod(row.image)
+    if row.size is None:
+        leaf = math.prod(row.extra)
+        values = pixels * (row.channels + row.outputs * leaf) + row.outputs * 2**row.depth * (leaf + 2)
+        return 4 * values / COPY_BYTES_PER_MS, 8 * values / COPY_BYTES_PER_MS
+    # A feature a level and the weight; below level 1, a tree's threshold and ordinal too.
+    forward = row.depth + 1 + (2 * max(row.depth - 2, 0) if row.kind == "tree" else 0)
+    backward = forward + 1 + 3 * 2  # The cotangent, and a load and a store for each gradient.
+    per_word = pixels * row.channels * row.outputs / 32 / SHARED_ACCESSES_PER_MS
+    return forward * per_word, (forward + backward) * per_word
+
+
+def _all_at_once(
+    row: Row,
+    channel_axis: int,
+    x: jax.Array,
+    thresholds: jax.Array,
+    ordinals: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
+    """Every walk in one expression, without checks or a bound on memory, for XLA to fuse."""
+    if row.size is None:
+        count: tuple[int, ...] = (row.outputs,)
+        start, offsets = jnp.arange(row.batch)[:, None] * row.channels, ordinals
+    else:
+        count = (row.outputs, row.channels, 1)
+        x = jnp.moveaxis(x, channel_axis, 1)
+        x = jnp.pad(x, [(0, 0)] * 2 + [(row.size // 2,) * 2] * len(row.image))
+        plane = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
+        planes = jnp.arange(row.batch * row.channels).reshape(row.batch, 1, row.channels, 1)
+        start = planes * plane.size + plane[tuple(map(slice, row.image))].ravel()
+        offsets = jnp.asarray(plane[(slice(row.size),) * len(row.image)].ravel())[ordinals]
+    tree = jnp.arange(math.prod(count)).reshape(count)
+
+    def take(array: jax.Array, index: jax.Array) -> jax.Array:
+        return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def margin(node: jax.Array | int) -> jax.Array:
+        at = tree * thresholds.shape[-1] + node
+        return take(x.ravel(), start + take(offsets.ravel(), at)) - take(thresholds.ravel(), at)
+
+    node = leaf = hinge = jnp.int32(0)
+    least = jnp.float32(jnp.inf)
+    for level in range(row.depth):
+        m = lax.stop_gradient(margin(node))
+        hinge, least = jnp.where(abs(m) < least, node, hinge), jnp.minimum(abs(m), least)
+        leaf += (m > 0) * 2**level
+        node = node + 1 if row.kind == "fern" else 2 * node + 1 + (m > 0)
+    values = take(weights.reshape(-1, *row.extra), tree * 2**row.depth + leaf)
+    m = margin(hinge)
+    size = m * jnp.sign(m)
+    if row.size is None:
+        return values * size[..., None]
+    y = (values * size).sum(2).reshape(row.batch, row.outputs, *row.image)
+    return jnp.moveaxis(y, 1, channel_axis)

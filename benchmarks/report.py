@@ -1,0 +1,50 @@
+"""Results as Markdown tables."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tabulate import tabulate
+
+from benchmarks.measure import PASSES
+from benchmarks.workload import OURS
+
+
+def _pair(values: Iterable[float], form: str = ".3g") -> str:
+    return " / ".join(format(value, form) for value in values)
+
+
+def _line(name: str, row: Mapping[str, Any]) -> dict[str, str]:
+    times = {who: [passes[p]["ms"] for p in PASSES] for who, passes in row["contenders"].items()}
+    ours, figures = times[OURS], [row["contenders"][OURS][p] for p in PASSES]
+    line = {"Workload": f"`{name}`", "Shape": row["description"]}
+    line |= {who: _pair(pair) for who, pair in times.items()}
+    met = [t <= limit for t, limit in zip(ours, row["target"] or (), strict=False)]
+    if peers := [pair for who, pair in times.items() if not who.startswith(OURS)]:
+        speedups = [min(pair[i] for pair in peers) / ours[i] for i in range(len(PASSES))]
+        line["Speed-up"] = _pair(speedups)
+        met += [speedup >= row["speedup"] for speedup in speedups]
+    target = _pair(row["target"]) if row["target"] else f"{row['speedup']:g}x"
+    return line | {
+        "Target": target + ("" if all(met) else " **missed**"),
+        "Share of floor": _pair((f / t for f, t in zip(row["floor"], ours, strict=True)), ".0%"),
+        "Peak MB": _pair(((f["scratch_bytes"] + f["data_bytes"]) / 1e6 for f in figures), ".0f"),
+        "Scratch / data": _pair((f["scratch_bytes"] / f["data_bytes"] for f in figures), ".2f"),
+        "Compile s": _pair((f["compile_seconds"] for f in figures), ".1f"),
+    }
+
+
+def markdown(results: Mapping[str, Any]) -> str:
+    """One table for each family."""
+    families: dict[str, list[dict[str, str]]] = {}
+    for name, row in results["workloads"].items():
+        title = name.partition("/")[0] + (", random nearby shapes" if "~" in name else "")
+        families.setdefault(title, []).append(_line(name, row))
+    setting = ", ".join(f"{name} {value}" for name, value in results["setting"].items())
+    parts = [
+        "# Benchmark results",
+        f"Written by `make bench`: {setting}.\nTimes are in ms, and each pair is forward / forward "
+        "plus backward. See the [method](../../docs/benchmarks.md).",
+    ]
+    for title, lines in families.items():
+        parts += [f"## {title}", tabulate(lines, "keys", "github", disable_numparse=True)]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,38 @@
+"""What the runner needs to know about a row of the benchmark."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+
+OURS = "jax_ops"  # The op with implementation=None.
+LOWERING = "lowering"  # The op with implementation="xla", which every result is checked against.
+
+# The limits of an H100 80GB HBM3, for the floors.
+COPY_BYTES_PER_MS = 3.025e9
+SHARED_ACCESSES_PER_MS = 132 * 1.98e6  # Each multiprocessor serves one warp-wide word a cycle.
+
+Pair = tuple[float, float]  # Milliseconds: forward, and forward plus backward.
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """
+    Attributes:
+      arrays: Makes the arguments of the contenders from a random key.
+      differentiate: The positions of the arguments whose gradients are timed.
+      contenders: Functions that compute the same result. Names that start with `OURS` are the
+        library's, and the others are peers.
+      floor: The least time that the card's nearest limit allows.
+      target: The times to reach.
+      speedup: How many times faster than the fastest peer the library has to be.
+    """
+
+    name: str
+    description: str
+    arrays: Callable[[jax.Array], Sequence[jax.Array]]
+    differentiate: tuple[int, ...]
+    contenders: Mapping[str, Callable[..., jax.Array]]
+    floor: Pair
+    target: Pair | None = None
+    speedup: float = 1

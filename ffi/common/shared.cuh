@@ -1,0 +1,50 @@
+// Shared memory: cheap addresses into it, and copies to it that pass through no register.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace jax_ops {
+
+template <typename T>
+__device__ __forceinline__ T* shared_memory() {
+  extern __shared__ __align__(16) unsigned char shared_bytes[];
+  return reinterpret_cast<T*>(shared_bytes);
+}
+
+// A pointer into shared memory that the compiler cannot take apart. With a plain pointer it adds
+// the base of shared memory again for every access, where this needs one multiply-add.
+template <typename T>
+struct SharedPointer {
+  unsigned address;
+
+  SharedPointer() = default;
+  __device__ explicit SharedPointer(T* pointer) : address(__cvta_generic_to_shared(pointer)) {
+    asm("" : "+r"(address));
+  }
+
+  __device__ T& at_byte(unsigned offset) const {
+    return *static_cast<T*>(__cvta_shared_to_generic(address + offset));
+  }
+  __device__ T& operator[](unsigned index) const { return at_byte(index * unsigned{sizeof(T)}); }
+};
+
+// Starts to copy one value of 4, 8 or 16 bytes. Unless `wanted`, it reads nothing and writes zeros.
+template <typename T>
+__device__ __forceinline__ void copy_async(T* to, const T* from, bool wanted = true) {
+  const unsigned address = __cvta_generic_to_shared(to);
+  const int bytes = wanted ? sizeof(T) : 0;
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from),
+                 "n"(sizeof(T)), "r"(bytes)
+                 : "memory");
+  }
+}
+
+// Waits for this thread's copies. Other threads see them after the next barrier.
+__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace jax_ops

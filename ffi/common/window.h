@@ -1,0 +1,73 @@
+// The geometry of a sliding window over one zero-padded, row-major plane.
+#pragma once
+
+#include "common/numbers.h"
+
+namespace jax_ops {
+
+// Where a window's first tap lies. Coordinates in the padding are negative or past the end.
+struct Corner {
+  int z, y, x;
+};
+
+// Always three axes: a window of lower rank has leading axes of size 1. A padded axis is shorter
+// than 2**31, so coordinates are 32-bit, and offsets into the plane are 64-bit.
+struct Window {
+  int input[3], output[3], size[3], stride[3], dilation[3], low[3];
+  Divisor by_height, by_width;  // size[1] and size[2]
+
+  JAX_OPS_INLINE int taps() const { return size[0] * size[1] * size[2]; }
+  JAX_OPS_INLINE int64_t input_plane() const { return int64_t{input[0]} * input[1] * input[2]; }
+  JAX_OPS_INLINE int64_t output_plane() const { return int64_t{output[0]} * output[1] * output[2]; }
+
+  // The most windows that can cover one input element.
+  int64_t overlap() const {
+    int64_t windows = 1;
+    for (int a = 0; a < 3; ++a) windows *= size[a] < output[a] ? size[a] : output[a];
+    return windows;
+  }
+
+  // The window behind a position of the output plane.
+  JAX_OPS_INLINE Corner corner(int64_t position) const {
+    const int64_t row = position / output[2];
+    const int z = row / output[1];
+    const int y = row - int64_t{z} * output[1];
+    const int x = position - row * output[2];
+    return {z * stride[0] - low[0], y * stride[1] - low[1], x * stride[2] - low[2]};
+  }
+
+  JAX_OPS_INLINE bool within(int axis, int coordinate) const {
+    return static_cast<unsigned>(coordinate) < static_cast<unsigned>(input[axis]);
+  }
+
+  // The offset of one tap in the input plane, or -1 in the padding.
+  JAX_OPS_INLINE int64_t offset(Corner corner, int tap) const {
+    const int row = by_width.quotient(tap);
+    const int slab = by_height.quotient(row);
+    const int z = corner.z + slab * dilation[0];
+    const int y = corner.y + (row - slab * size[1]) * dilation[1];
+    const int x = corner.x + (tap - row * size[2]) * dilation[2];
+    const bool inside = within(0, z) && within(1, y) && within(2, x);
+    return inside ? (int64_t{z} * input[1] + y) * input[2] + x : -1;
+  }
+
+  // Calls visit(tap, offset, inside) for every tap, in row-major order.
+  template <typename Visit>
+  JAX_OPS_INLINE void for_each_tap(Corner corner, Visit visit) const {
+    int tap = 0;
+    for (int i = 0; i < size[0]; ++i) {
+      const int z = corner.z + i * dilation[0];
+      for (int j = 0; j < size[1]; ++j) {
+        const int y = corner.y + j * dilation[1];
+        const bool row_inside = within(0, z) && within(1, y);
+        const int64_t row = (int64_t{z} * input[1] + y) * input[2];
+        for (int k = 0; k < size[2]; ++k) {
+          const int x = corner.x + k * dilation[2];
+          visit(tap++, row + x, row_inside && within(2, x));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jax_ops

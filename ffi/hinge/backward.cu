@@ -1,0 +1,26 @@
+#include "hinge/direct.cuh"
+#include "hinge/tiled_backward.cuh"
+
+namespace jax_ops::hinge {
+
+template <typename Real>
+void backward(const Problem<Real>& p, Gradients<Real> d, bool deterministic, cudaStream_t stream) {
+  const auto plan = p.empty() ? std::nullopt : tiled_backward::make_plan(p);
+  d.x.expect_terms(p.fan_out * p.window.overlap(), p.groups);
+  d.thresholds.expect_terms(plan ? plan->runs : p.pixels(), p.groups);
+  d.weights.expect_terms(plan ? plan->runs : p.pixels(), p.groups);
+
+  if (!p.empty()) pack(p, stream);
+  accumulate({d.x, d.thresholds, d.weights}, deterministic, stream, [&](Pass pass) {
+    if (plan) {
+      tiled_backward::run(p, d, *plan, pass, stream);
+    } else if (!p.empty()) {
+      direct::run_backward(p, d, pass, stream);
+    }
+  });
+}
+
+template void backward(const Problem<float>&, Gradients<float>, bool, cudaStream_t);
+template void backward(const Problem<double>&, Gradients<double>, bool, cudaStream_t);
+
+}  // namespace jax_ops::hinge

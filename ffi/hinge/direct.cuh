@@ -1,0 +1,192 @@
+// Both passes for any problem: deep trees, wide windows and leaves of many values.
+//
+// A warp owns 32 pixels of one output channel, and reads nodes and features through the caches.
+// Each lane walks for one pixel. Then the lanes spread over the values of those 32 leaves, a
+// span of up to 16 values a leaf at a time, so that weights, results and gradients move in runs.
+#pragma once
+
+#include <cstdlib>
+#include "common/sink.cuh"
+#include "hinge/walk.cuh"
+
+namespace jax_ops::hinge::direct {
+
+#ifndef DTHREADS
+#define DTHREADS 256
+#endif
+#ifndef DBLOCKS
+#define DBLOCKS 4
+#endif
+constexpr int kThreads = DTHREADS;
+constexpr int kWarps = kThreads / kWarp;
+constexpr int kSpan = 16;
+
+// Neighbouring warps share pixels. Output channels go in bands, whose leaves stay in the L2 cache.
+struct Tasks {
+  int band;
+  int64_t bands, tiles, count;
+};
+
+template <typename Real>
+Tasks make_tasks(const Problem<Real>& p) {
+  const int kBand = getenv("BAND") ? atoi(getenv("BAND")) : 64;
+  const int64_t bands = ceil_div(p.outputs, kBand), tiles = ceil_div(p.pixels(), kWarp);
+  const int band = ceil_div(p.outputs, bands);
+  return {band, bands, tiles, band * tiles * bands * p.groups};
+}
+
+struct Task {
+  int64_t group;
+  int output;
+  Pixel pixel;
+  int64_t result;  // The offset of the lane's first value in the result.
+};
+
+// False if this warp has no work.
+template <typename Real>
+__device__ __forceinline__ bool find_task(const Problem<Real>& p, const Tasks& tasks, Task& task) {
+  int64_t index = thread_index() / kWarp;
+  if (index >= tasks.count) return false;
+  const int in_band = take_digit(index, tasks.band);
+  const int64_t tile = take_digit(index, tasks.tiles);
+  const int64_t output = take_digit(index, tasks.bands) * tasks.band + in_band;
+  const Pixel pixel = locate(p, tile * kWarp + threadIdx.x % kWarp);
+  task = {index, static_cast<int>(output), pixel,
+          (pixel.output + output * output_pitch(p)) * p.extra};
+  return output < p.outputs;
+}
+
+// The offset in `x` of the lane's plane for the tree's input channel `c`.
+template <typename Real>
+__device__ __forceinline__ int64_t plane_of(const Problem<Real>& p, const Task& task, int c) {
+  return task.pixel.input + (task.output / p.fan_out * p.fan_in + c) * p.window.input_plane();
+}
+
+template <typename Real, typename Tracker>
+__device__ __forceinline__ int walk_one(const Problem<Real>& p, const Task& task, int c,
+                                        Tracker& tracker) {
+  const Node<Real>* nodes =
+      p.table[task.group] + (int64_t{task.output} * p.fan_in + c) * p.slots();
+  const Real* plane = p.x[task.group] + plane_of(p, task, c);
+  int leaf = 0;
+  for (int level = 0; level < p.depth; ++level) {
+    const int slot = p.fern ? level : (1 << level) + leaf;
+    const Node<Real> node = nodes[slot];
+    const int64_t offset = p.window.offset(task.pixel.corner, node.tap);
+    const Real margin = (offset < 0 ? 0 : __ldg(plane + offset)) - node.threshold;
+    tracker.visit(level == 0, margin, slot, node.tap);
+    leaf |= (margin > 0) << level;
+  }
+  return leaf;
+}
+
+// Numbers the 32 * span values of a warp's leaves. In round r a lane has value 32 * r + lane.
+struct Spread {
+  int span, factor;
+
+  __device__ explicit Spread(int span) : span(span), factor(65536 / span + 1) {}
+  __device__ int index(int round) const { return round * kWarp + threadIdx.x % kWarp; }
+  __device__ int owner(int round) const { return index(round) * factor >> 16; }
+  __device__ int value(int round) const { return index(round) - owner(round) * span; }
+
+  template <typename T>
+  __device__ T from_owner(int round, T own) const {
+    return __shfl_sync(kAllLanes, own, owner(round));
+  }
+};
+
+template <typename Real, int kMaxSpan>
+__global__ void __launch_bounds__(kThreads, DBLOCKS)
+    forward_kernel(const __grid_constant__ Problem<Real> p, Grouped<Real> y, Tasks tasks) {
+  Task task;
+  if (!find_task(p, tasks, task)) return;
+  for (int64_t first = 0; first < p.extra; first += kMaxSpan) {
+    const Spread spread(min(int64_t{kMaxSpan}, p.extra - first));
+    Real sums[kMaxSpan] = {};
+    for (int c = 0; c < p.fan_in; ++c) {
+      Least<Real> least;
+      const int leaf = walk_one(p, task, c, least);
+      const int64_t tree = int64_t{task.output} * p.fan_in + c;
+      const Real* weights = p.weights[task.group] + tree * p.leaves() * p.extra + first;
+#pragma unroll
+      for (int r = 0; r < kMaxSpan; ++r) {
+        const int64_t at = int64_t{spread.from_owner(r, leaf)} * p.extra + spread.value(r);
+        const Real size = spread.from_owner(r, least.size);
+        if (r < spread.span) sums[r] += __ldg(weights + at) * size;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < kMaxSpan; ++r) {
+      if (r >= spread.span) break;
+      const int64_t result = spread.from_owner(r, task.pixel.live ? task.result : -1);
+      if (result >= 0) y[task.group][result + first + spread.value(r)] = sums[r];
+    }
+  }
+}
+
+template <typename Real>
+__global__ void __launch_bounds__(kThreads, DBLOCKS)
+    backward_kernel(const __grid_constant__ Problem<Real> p,
+                    const __grid_constant__ Gradients<Real> d, Tasks tasks, Pass pass) {
+  Task task;
+  if (!find_task(p, tasks, task)) return;
+  const int lane = threadIdx.x % kWarp;
+  Real* products = shared_memory<Real>() + (threadIdx.x - lane) * min(kSpan, p.extra);
+  for (int c = 0; c < p.fan_in; ++c) {
+    Hinge<Real> hinge;
+    const int leaf = walk_one(p, task, c, hinge);
+    const bool sound = task.pixel.live && hinge.sound();
+    const int64_t tree = int64_t{task.output} * p.fan_in + c;
+
+    Real to_size = 0;
+    for (int64_t first = 0; first < p.extra; first += kSpan) {
+      const Spread spread(min(int64_t{kSpan}, p.extra - first));
+#pragma unroll 2
+      for (int r = 0; r < spread.span; ++r) {
+        const int64_t value = first + spread.value(r);
+        const int its_leaf = spread.from_owner(r, sound ? leaf : -1);
+        const Real size = spread.from_owner(r, fabs(hinge.margin));
+        const int64_t result = spread.from_owner(r, task.result);
+        if (its_leaf < 0) continue;
+        const int64_t at = (tree * p.leaves() + its_leaf) * p.extra + value;
+        const Real g = __ldg(d.cotangent[task.group] + result + value);
+        products[spread.index(r)] = g * __ldg(p.weights[task.group] + at);
+        if (d.weights.wanted()) add(d.weights, pass, task.group, at, g * size);
+      }
+      __syncwarp();
+      for (int e = 0; sound && e < spread.span; ++e) to_size += products[lane * spread.span + e];
+      __syncwarp();
+    }
+
+    if (!sound) continue;
+    const Real to_margin = hinge.slope(to_size);
+    if (d.thresholds.wanted()) {
+      add(d.thresholds, pass, task.group, tree * p.nodes() + node_in_slot(p, hinge.slot),
+          -to_margin);
+    }
+    const int64_t offset = p.window.offset(task.pixel.corner, hinge.tap);
+    if (d.x.wanted() && offset >= 0) {
+      add(d.x, pass, task.group, plane_of(p, task, c) + offset, to_margin);
+    }
+  }
+}
+
+template <typename Real>
+void run_forward(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
+  const Tasks tasks = make_tasks(p);
+  const auto kernel = p.extra == 1   ? forward_kernel<Real, 1>
+                      : p.extra <= 4 ? forward_kernel<Real, 4>
+                                     : forward_kernel<Real, kSpan>;
+  launch(kernel, ceil_div(tasks.count, kWarps), kThreads, 0, stream, p, y, tasks);
+}
+
+template <typename Real>
+void run_backward(const Problem<Real>& p, const Gradients<Real>& d, Pass pass,
+                  cudaStream_t stream) {
+  const Tasks tasks = make_tasks(p);
+  const size_t bytes = kThreads * std::min(kSpan, p.extra) * sizeof(Real);
+  launch(backward_kernel<Real>, ceil_div(tasks.count, kWarps), kThreads, bytes, stream, p, d, tasks,
+         pass);
+}
+
+}  // namespace jax_ops::hinge::direct

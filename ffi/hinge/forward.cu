@@ -1,0 +1,16 @@
+#include "hinge/direct.cuh"
+#include "hinge/tiled_forward.cuh"
+
+namespace jax_ops::hinge {
+
+template <typename Real>
+void forward(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
+  if (p.empty()) return;
+  pack(p, stream);
+  if (!tiled_forward::try_launch(p, y, stream)) direct::run_forward(p, y, stream);
+}
+
+template void forward(const Problem<float>&, Grouped<float>, cudaStream_t);
+template void forward(const Problem<double>&, Grouped<double>, cudaStream_t);
+
+}  // namespace jax_ops::hinge

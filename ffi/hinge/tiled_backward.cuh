@@ -1,0 +1,232 @@
+// The backward pass for trees and windows that fit in shared memory, with one value in a leaf.
+//
+// A block owns one input channel, up to 32 of its trees, and a run of tiles of 32 pixels. Each
+// warp takes a tile at a time and walks it along diagonals: lane i keeps tree i, and in step s
+// has pixel i ^ s. No two lanes ever share a tree or a pixel. With trees stored as [slot][lane]
+// and windows as [tap][pixel], no load has a bank conflict, and a warp adds to its private
+// gradients without atomics. With fewer than 32 trees, several lanes keep copies of one.
+#pragma once
+
+#include <optional>
+
+#include "common/sink.cuh"
+#include "hinge/walk.cuh"
+
+namespace jax_ops::hinge::tiled_backward {
+
+constexpr int kMaxWarps = 12;
+constexpr int kMinWarps = 2;
+constexpr int kDepthLimit = 9;
+#ifndef WIDE
+#define WIDE 8
+#endif
+constexpr int kWide = WIDE;            // Walks side by side, when there are at least as many trees.
+constexpr int kMaxWarpTiles = 256;  // Bounds the length of a sum, and so its rounding error.
+
+struct Plan {
+  int chunk;  // The trees of a block: a power of two.
+  int warps;
+  int64_t runs;  // How many blocks split the tiles between them.
+  int64_t blocks;
+  size_t shared_bytes;
+};
+
+// Rows of 32 values in a warp's own memory: the gradients of weights, thresholds and windows,
+// then the windows and the cotangents.
+template <typename Real>
+JAX_OPS_INLINE int64_t warp_rows(const Problem<Real>& p, int chunk) {
+  return p.leaves() + p.slots() + 2 * int64_t{p.window.taps()} + chunk;
+}
+
+template <typename Real, bool kFern, int kWalks>
+__global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
+    kernel(const __grid_constant__ Problem<Real> p, const __grid_constant__ Gradients<Real> d,
+           Plan plan, Pass pass) {
+  const int chunk = plan.chunk, slots = p.slots(), leaves = p.leaves(), taps = p.window.taps();
+  unsigned block = blockIdx.x;
+  const int channel = take_digit(block, p.channels);
+  const int first_in_fan = take_digit(block, ceil_div(p.fan_out, chunk)) * chunk;
+  const int64_t run = take_digit(block, plan.runs);
+  const int64_t group = block;
+  const int first_output = channel / p.fan_in * p.fan_out + first_in_fan;
+  const int trees = min(chunk, p.fan_out - first_in_fan);
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
+  const int own = lane & (chunk - 1);
+  const int64_t tree = int64_t{first_output + own} * p.fan_in + channel % p.fan_in;
+
+  auto* nodes = shared_memory<Node<Real>>();
+  Real* weights = reinterpret_cast<Real*>(nodes + slots * kWarp);
+  Real* private_memory = weights + leaves * kWarp;
+  const int warp_pitch = warp_rows(p, chunk) * kWarp;
+  Real* d_weights = private_memory + warp * warp_pitch;
+  Real* d_thresholds = d_weights + leaves * kWarp;
+  Real* d_features = d_thresholds + slots * kWarp;
+  Real* features = d_features + taps * kWarp;
+  Real* cotangents = features + taps * kWarp;
+
+  // A spare tree has NaN thresholds, and a spare pixel NaN features: neither makes a gradient.
+  for (int s = warp; s < slots; s += plan.warps) {
+    nodes[s * kWarp + lane] =
+        own < trees ? p.table[group][tree * slots + s] : Node<Real>{kNan<Real>, 0};
+  }
+  for (int l = warp; l < leaves; l += plan.warps) {
+    copy_async(weights + l * kWarp + lane, p.weights[group] + tree * leaves + l, own < trees);
+  }
+  for (int row = 0; row < leaves + slots + taps; ++row) d_weights[row * kWarp + lane] = 0;
+  await_copies();
+  __syncthreads();
+
+  // A tile's cotangents keep their layout: [pixel][tree] or [tree][pixel].
+  const int pixel_pitch = p.channels_last ? chunk : 1;
+  const SharedPointer own_cotangents(cotangents + (p.channels_last ? own : own * kWarp));
+  const int64_t plane = channel * p.window.input_plane();
+  const auto stage = [&](int64_t tile) {
+    const Pixel pixel = locate(p, tile * kWarp + lane);
+    const Real* from = d.cotangent[group] + first_output * output_pitch(p);
+    if (p.channels_last) {
+      const int64_t first = tile * kWarp + lane / chunk;
+      const int remaining = own < trees ? min(int64_t{kWarp}, p.pixels() - first) : 0;
+      const int apart = kWarp / chunk;
+      from += first * p.outputs + own;
+      for (int i = 0; i < chunk; ++i, from += int64_t{apart} * p.outputs) {
+        copy_async(cotangents + i * kWarp + lane, from, i * apart < remaining);
+      }
+    } else {
+      from += pixel.output;
+      for (int i = 0; i < chunk; ++i, from += output_pitch(p)) {
+        copy_async(cotangents + i * kWarp + lane, from, i < trees);
+      }
+    }
+    if (pixel.live) {
+      const Real* x = p.x[group] + pixel.input + plane;
+      p.window.for_each_tap(pixel.corner, [&](int tap, int64_t offset, bool inside) {
+        copy_async(features + tap * kWarp + lane, x + offset, inside);
+      });
+    } else {
+      for (int tap = 0; tap < taps; ++tap) features[tap * kWarp + lane] = kNan<Real>;
+    }
+    return pixel;
+  };
+
+  const SharedPointer own_nodes(nodes + lane);
+  const SharedPointer own_weights(weights + lane), own_d_weights(d_weights + lane),
+      own_d_thresholds(d_thresholds + lane);
+  const int64_t tiles = ceil_div(p.pixels(), kWarp);
+  const int64_t end = tiles * (run + 1) / plan.runs;
+  int64_t tile = tiles * run / plan.runs + warp;
+  Pixel next{};
+  if (tile < end) next = stage(tile);
+  while (tile < end) {
+    const Pixel pixel = next;
+    await_copies();
+    __syncwarp();
+    for (int step = 0; step < chunk; step += kWalks) {
+      unsigned leaf[kWalks];
+      Hinge<Real> hinge[kWalks];
+      SharedPointer<Real> window[kWalks];
+#pragma unroll
+      for (int w = 0; w < kWalks; ++w) window[w] = SharedPointer(features + (lane ^ (step + w)));
+      const auto feature = [&](int w, int tap) { return window[w][tap * kWarp]; };
+      walk<kFern, kWarp, kDepthLimit>(own_nodes, p.depth, feature, leaf, hinge);
+
+      Real to_weight[kWalks], to_margin[kWalks];
+#pragma unroll
+      for (int w = 0; w < kWalks; ++w) {
+        const Real g = own_cotangents[(lane ^ (step + w)) * pixel_pitch];
+        const Real slope = hinge[w].slope(g * own_weights.at_byte(leaf[w]));
+        to_weight[w] = hinge[w].sound() ? g * fabs(hinge[w].margin) : 0;
+        to_margin[w] = hinge[w].sound() ? slope : 0;
+      }
+#pragma unroll
+      for (int w = 0; w < kWalks; ++w) {
+        Real& a = own_d_weights.at_byte(leaf[w]);
+        Real& b = own_d_thresholds.at_byte(hinge[w].slot);
+        Real& c = window[w][(hinge[w].tap - taps) * kWarp];  // In d_features.
+        const Real new_a = a + to_weight[w], new_b = b - to_margin[w], new_c = c + to_margin[w];
+        a = new_a, b = new_b, c = new_c;
+        __syncwarp();  // The pixel passes to another lane.
+      }
+    }
+
+    tile += plan.warps;
+    if (tile < end) next = stage(tile);
+    if (d.x.wanted()) {
+      p.window.for_each_tap(pixel.corner, [&](int tap, int64_t offset, bool inside) {
+        Real& term = d_features[tap * kWarp + lane];
+        if (inside) add(d.x, pass, group, pixel.input + plane + offset, term);
+        term = 0;
+      });
+    }
+  }
+  __syncthreads();
+
+  // Sum over the warps and over the copies of a tree, in a fixed order.
+  for (int row = warp; row < leaves + slots; row += plan.warps) {
+    Real sum = 0;
+    for (int w = 0; w < plan.warps; ++w) sum += private_memory[w * warp_pitch + row * kWarp + lane];
+    for (int apart = chunk; apart < kWarp; apart *= 2) sum += __shfl_xor_sync(kAllLanes, sum, apart);
+    if (lane >= trees) continue;
+    if (row < leaves) {
+      if (d.weights.wanted()) add(d.weights, pass, group, tree * leaves + row, sum);
+    } else if (const int node = node_in_slot(p, row - leaves); node >= 0 && d.thresholds.wanted()) {
+      add(d.thresholds, pass, group, tree * p.nodes() + node, sum);
+    }
+  }
+}
+
+template <typename Real>
+auto kernel_for(const Problem<Real>& p, int chunk) {
+  if (chunk >= kWide) return p.fern ? kernel<Real, true, kWide> : kernel<Real, false, kWide>;
+  return p.fern ? kernel<Real, true, 1> : kernel<Real, false, 1>;
+}
+
+// The number of runs that finishes first. A block costs its tiles and about three more to set up,
+// and the last wave of blocks costs as much as a full one.
+inline int64_t best_runs(int64_t tiles, int64_t blocks_per_run, int warps, int resident) {
+  const auto cost = [&](int64_t runs) {
+    return ceil_div(runs * blocks_per_run, resident) * (ceil_div(ceil_div(tiles, runs), warps) + 3);
+  };
+  const int64_t fewest = ceil_div(tiles, warps * kMaxWarpTiles);
+  const int64_t most = std::min(tiles, fewest + ceil_div(8 * resident, blocks_per_run));
+  int64_t best = fewest;
+  for (int64_t runs = fewest + 1; runs <= most; ++runs) {
+    if (cost(runs) < cost(best)) best = runs;
+  }
+  return best;
+}
+
+// Empty if the problem does not suit the kernel.
+template <typename Real>
+std::optional<Plan> make_plan(const Problem<Real>& p) {
+  if (p.extra != 1 || p.depth > kDepthLimit) return std::nullopt;
+  Plan plan;
+  // Wider chunks stage the windows less often. Take a narrower one if it saves a fifth of the walks.
+  const auto padded = [&](int chunk) { return ceil_div(p.fan_out, chunk) * chunk; };
+  plan.chunk = 1 << ceil_log2(std::min(p.fan_out, kWarp));
+  while (plan.chunk > kWide && 5 * padded(plan.chunk / 2) <= 4 * padded(plan.chunk)) plan.chunk /= 2;
+
+  const int64_t table_bytes = (p.slots() * sizeof(Node<Real>) + p.leaves() * sizeof(Real)) * kWarp;
+  const int64_t warp_bytes = warp_rows(p, plan.chunk) * kWarp * sizeof(Real);
+  const int64_t room = (shared_limit() - table_bytes) / warp_bytes;
+  if (room < kMinWarps) return std::nullopt;
+
+  const int64_t tiles = ceil_div(p.pixels(), kWarp);
+  plan.warps = std::min<int64_t>({room, kMaxWarps, std::max<int64_t>(tiles, kMinWarps)});
+  plan.shared_bytes = table_bytes + plan.warps * warp_bytes;
+  const int64_t per_run = p.groups * p.channels * ceil_div(p.fan_out, plan.chunk);
+  const int resident =
+      resident_blocks(kernel_for(p, plan.chunk), plan.warps * kWarp, plan.shared_bytes);
+  plan.runs = best_runs(tiles, per_run, plan.warps, resident);
+  plan.blocks = plan.runs * per_run;
+  if (plan.blocks > INT_MAX) return std::nullopt;
+  return plan;
+}
+
+template <typename Real>
+void run(const Problem<Real>& p, const Gradients<Real>& d, const Plan& plan, Pass pass,
+         cudaStream_t stream) {
+  launch(kernel_for(p, plan.chunk), plan.blocks, plan.warps * kWarp, plan.shared_bytes, stream, p,
+         d, plan, pass);
+}
+
+}  // namespace jax_ops::hinge::tiled_backward

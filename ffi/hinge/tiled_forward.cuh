@@ -1,0 +1,132 @@
+// The forward pass for trees and windows that fit in shared memory, with one value in a leaf.
+//
+// A block owns 256 pixels of up to 32 output channels, and goes through the input channels. For
+// each it stages the trees, and the pixels' windows as [tap][pixel]. A lane's pixels then stay in
+// its own bank, whichever taps it takes. A warp owns 128 of the pixels and a quarter of the trees,
+// and keeps their sums in registers.
+#pragma once
+
+#include "hinge/walk.cuh"
+
+namespace jax_ops::hinge::tiled_forward {
+
+#ifndef FBLOCKS
+#define FBLOCKS 2
+#endif
+constexpr int kThreads = 256;  // Also the pixels of a block: a thread stages one window.
+constexpr int kWalks = 4;      // Pixels of a thread. So many warps share a pixel.
+constexpr int kSums = 8;       // The most trees of a warp.
+constexpr int kDepthLimit = 10;
+constexpr int kResultPitch = kThreads + 1;
+
+template <typename Real, bool kFern>
+__global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? FBLOCKS : 1)
+    kernel(const __grid_constant__ Problem<Real> p, Grouped<Real> y, int chunk) {
+  unsigned block = blockIdx.x;
+  const int first_in_fan = take_digit(block, ceil_div(p.fan_out, chunk)) * chunk;
+  const int fan = take_digit(block, p.outputs / p.fan_out);
+  const int64_t first_pixel = int64_t{take_digit(block, ceil_div(p.pixels(), kThreads))} * kThreads;
+  const int64_t group = block;
+  const int first_output = fan * p.fan_out + first_in_fan;
+  const int trees = min(chunk, p.fan_out - first_in_fan);
+  const int slots = p.slots(), leaves = p.leaves();
+
+  Real* features = shared_memory<Real>();
+  auto* nodes = reinterpret_cast<Node<Real>*>(features + p.window.taps() * kThreads);
+  Real* weights = reinterpret_cast<Real*>(nodes + chunk * slots);
+
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
+  const int share = ceil_div(trees, kWalks);
+  const int own_first = warp % kWalks * share, own_trees = min(share, trees - own_first);
+  const int column = warp / kWalks * kWalks * kWarp + lane;
+  const Pixel pixel = locate(p, first_pixel + threadIdx.x);
+
+  const SharedPointer own_features(features + column);
+  const auto feature = [&](int w, int tap) { return own_features[tap * kThreads + w * kWarp]; };
+
+  Real sums[kSums][kWalks] = {};
+  for (int c = 0; c < p.fan_in; ++c) {
+    const Real* plane = p.x[group] + pixel.input + (fan * p.fan_in + c) * p.window.input_plane();
+    p.window.for_each_tap(pixel.corner, [&](int tap, int64_t offset, bool inside) {
+      copy_async(features + tap * kThreads + threadIdx.x, plane + offset, inside);
+    });
+    for (int t = warp; t < trees; t += kThreads / kWarp) {
+      const int64_t tree = int64_t{first_output + t} * p.fan_in + c;
+      const auto* from = reinterpret_cast<const int4*>(p.table[group] + tree * slots);
+      auto* to = reinterpret_cast<int4*>(nodes + t * slots);
+      const Real* leaf_values = p.weights[group] + tree * leaves;
+#pragma unroll 1
+      for (int i = lane; i < slots * sizeof(Node<Real>) / 16; i += kWarp) {
+        copy_async(to + i, from + i);
+      }
+#pragma unroll 1
+      for (int i = lane; i < leaves; i += kWarp) {
+        copy_async(weights + t * leaves + i, leaf_values + i);
+      }
+    }
+    await_copies();
+    __syncthreads();
+
+#pragma unroll
+    for (int s = 0; s < kSums; ++s) {
+      if (s >= own_trees) break;
+      unsigned leaf[kWalks];
+      Least<Real> least[kWalks];
+      const SharedPointer tree(nodes + (own_first + s) * slots);
+      const SharedPointer values(weights + (own_first + s) * leaves);
+      walk<kFern, 1, kDepthLimit>(tree, p.depth, feature, leaf, least);
+#pragma unroll
+      for (int w = 0; w < kWalks; ++w) sums[s][w] += values.at_byte(leaf[w]) * least[w].size;
+    }
+    __syncthreads();
+  }
+
+  // The sums pass through shared memory, so that both layouts are written in runs.
+  Real* results = shared_memory<Real>();
+#pragma unroll
+  for (int s = 0; s < kSums; ++s) {
+    if (s >= own_trees) break;
+#pragma unroll
+    for (int w = 0; w < kWalks; ++w) {
+      results[(own_first + s) * kResultPitch + column + w * kWarp] = sums[s][w];
+    }
+  }
+  __syncthreads();
+  if (p.channels_last) {
+    const int live = min(int64_t{kThreads}, p.pixels() - first_pixel);
+    Real* to = y[group] + first_pixel * p.outputs + first_output + lane;
+    for (int i = warp; i < live && lane < trees; i += kThreads / kWarp) {
+      to[int64_t{i} * p.outputs] = results[lane * kResultPitch + i];
+    }
+  } else if (pixel.live) {
+    Real* to = y[group] + pixel.output + first_output * output_pitch(p);
+    for (int t = 0; t < trees; ++t) {
+      to[t * output_pitch(p)] = results[t * kResultPitch + threadIdx.x];
+    }
+  }
+}
+
+// Launches the kernel, or returns false if the problem does not suit it.
+template <typename Real>
+bool try_launch(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
+  if (p.extra != 1 || p.depth > kDepthLimit) return false;
+  const int64_t window_bytes = int64_t{p.window.taps()} * kThreads * sizeof(Real);
+  const int64_t tree_bytes = p.slots() * sizeof(Node<Real>) + p.leaves() * sizeof(Real);
+  // Two blocks must fit, so that one walks while the other stages.
+  const int64_t room = (shared_limit() / 2 - 1024 - window_bytes) / tree_bytes;
+  if (room < std::min(kWalks, p.fan_out)) return false;
+
+  const int most = std::min<int64_t>(room < kWalks ? room : room / kWalks * kWalks, kWalks * kSums);
+  const int chunks = ceil_div(p.fan_out, most);
+  const int chunk = std::min<int>(most, ceil_div(ceil_div(p.fan_out, chunks), kWalks) * kWalks);
+  const int64_t blocks = p.groups * ceil_div(p.pixels(), kThreads) * (p.outputs / p.fan_out) *
+                         ceil_div(p.fan_out, chunk);
+  if (blocks > INT_MAX) return false;
+  const size_t bytes =
+      std::max<size_t>(window_bytes + chunk * tree_bytes, chunk * kResultPitch * sizeof(Real));
+  launch(p.fern ? kernel<Real, true> : kernel<Real, false>, blocks, kThreads, bytes, stream, p, y,
+         chunk);
+  return true;
+}
+
+}  // namespace jax_ops::hinge::tiled_forward

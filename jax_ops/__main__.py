@@ -1,0 +1,3 @@
+from jax_ops.diagnostics import report
+
+print(report())

@@ -1,0 +1,97 @@
+"""Checks of arguments. Each error names the argument, what it got and what it needs."""
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+INT32_MAX = 2**31 - 1
+FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
+_DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+
+
+def array(name: str, value: ArrayLike) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    scalar_or_array = isinstance(value, np.ndarray | np.generic | int | float)
+    if not (scalar_or_array or hasattr(value, "__jax_array__")):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+    try:
+        return jnp.asarray(value)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a numeric array: {error}") from None
+
+
+def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    if dtype not in FLOATS:
+        shown = getattr(dtype, "__name__", dtype)
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {shown}")
+    return jnp.dtype(dtype)
+
+
+def floating(name: str, value: ArrayLike) -> jax.Array:
+    result = array(name, value)
+    float_dtype(name, result.dtype)
+    return result
+
+
+def indices(name: str, value: ArrayLike) -> jax.Array:
+    """Any integer array as int32. Values beyond its range saturate, and so stay out of range."""
+    result = array(name, value)
+    if not jnp.issubdtype(result.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {result.dtype}")
+    limits = jnp.iinfo(result.dtype)
+    if limits.max > INT32_MAX:
+        result = jnp.clip(result, max(limits.min, -INT32_MAX - 1), INT32_MAX)
+    return result.astype(jnp.int32)
+
+
+def compute_dtype(*arrays: jax.Array) -> np.dtype:
+    """The dtype that arithmetic on these arrays runs in."""
+    return jnp.dtype("float64" if any(a.dtype == "float64" for a in arrays) else "float32")
+
+
+def integer(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"{name} must be a static integer, got {value!r}")
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be between {least} and {most}, got {number}")
+    return number
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    """The one of `options` that `value` spells, in any letter case."""
+    message = f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}"
+    if not isinstance(value, str):
+        raise TypeError(message)
+    for option in options:
+        if option.lower() == value.lower():
+            return option
+    raise ValueError(message)
+
+
+def channels_last(channel_axis: Any) -> bool:
+    number = integer("channel_axis", channel_axis, -INT32_MAX)
+    if number not in (-1, 1):
+        raise ValueError(f"channel_axis must be -1 (last) or 1 (after the batch), got {number}")
+    return number == -1
+
+
+def deterministic(value: Any) -> bool:
+    """Resolves None from `XLA_FLAGS`, where the last mention of a flag counts."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if value is not None:
+        raise TypeError(f"deterministic must be True, False or None, got {value!r}")
+    words = (word.lstrip("-").partition("=") for word in os.environ.get("XLA_FLAGS", "").split())
+    flags = {name: setting.strip("\"'").lower() for name, _, setting in words}
+    return any(flags.get(name) in ("", "true", "1") for name in _DETERMINISM_FLAGS)

@@ -1,0 +1,185 @@
+"""The primitive that carries a kernel call through JAX's transformations.
+
+It picks the kernel or the `jnp` twin when it is lowered. Its derivative depends on the call:
+
+- `implementation="cuda"` is a `jax.custom_vjp` over the forward and the backward kernel.
+- Any other call has a tangent that the twin computes, and whose transpose is the backward kernel.
+  Reverse mode thus runs on the kernels, and forward mode works too.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jax_ops._core import extension, groups, sharding
+from jax_ops._core.op import Arrays, Call, Mask, restrict
+
+call_p = Primitive("jax_ops_call")
+tangent_p = Primitive("jax_ops_tangent")
+reverse_only_p = Primitive("jax_ops_reverse_only")
+call_p.multiple_results = tangent_p.multiple_results = True
+
+
+def bind(call: Call, *args: jax.Array) -> Arrays:
+    """The results of `call`, on the kernel or the twin."""
+
+    def launch(*shards: jax.Array) -> Arrays:
+        return sharding.vary_like(groups.launch(call, *shards), shards)
+
+    def bind_shards(*shards: jax.Array) -> Arrays:
+        on_gpu = call.lowering
+        if call.implementation != "xla":
+            on_gpu = functools.partial(sharding.on_automatic_mesh, call, launch)
+        # As a parameter, the jaxpr gives the result types, and shows `jit` the custom partitioning.
+        return tuple(call_p.bind(*shards, call=call, on_gpu=jax.make_jaxpr(on_gpu)(*shards)))
+
+    return sharding.on_explicit_mesh(call, bind_shards, *args)
+
+
+def _run_eagerly(primitive: Primitive, *args: jax.Array, **params: Any) -> Arrays:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(primitive.bind, **params))(*args)
+
+
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(f"jax_ops is using its slower jnp lowerings: {obstacle}.", stacklevel=1)
+
+
+def _refuse(call: Call, reason: str) -> NoReturn:
+    raise RuntimeError(
+        f'{call.op.name} cannot run with implementation="cuda": {reason}. '
+        'With implementation=None or "xla" it runs anywhere.'
+    )
+
+
+def lower_twin(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, on_gpu: ClosedJaxpr) -> Any:
+    if call.implementation == "cuda":
+        platforms = ", ".join(p for p in ctx.module_context.platforms if p != "cuda")
+        _refuse(call, f"the program is being compiled for {platforms}, not for an NVIDIA GPU")
+    return mlir.lower_fun(call.lowering, multiple_results=True)(ctx, *args)
+
+
+def _lower_for_gpu(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, on_gpu: ClosedJaxpr) -> Any:
+    if call.implementation == "xla" or (obstacle := extension.obstacle()) is None:
+        return mlir.lower_fun(jaxpr_as_fun(on_gpu), multiple_results=True)(ctx, *args)
+    if call.implementation == "cuda":
+        _refuse(call, obstacle)
+    _warn_once(obstacle)
+    return lower_twin(ctx, *args, call=call, on_gpu=on_gpu)
+
+
+def _batch_with(
+    run: Callable[..., Arrays], call: Call, args: Arrays, dims: Sequence[int | None]
+) -> tuple:
+    fronted = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True)]
+    results = run(call.batched(tuple(d is not None for d in dims)), *fronted)
+    return results, [0] * len(results)
+
+
+def _batch(args: Arrays, dims: Sequence[int | None], *, call: Call, on_gpu: ClosedJaxpr) -> tuple:
+    return _batch_with(bind, call, args, dims)
+
+
+def _nonzero(tangents: Sequence[Any]) -> Mask:
+    return tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
+
+
+def _jvp_of(function: Callable[..., Arrays], args: Arrays, tangents: Sequence[Any]) -> tuple:
+    wanted = _nonzero(tangents)
+    return jax.jvp(*restrict(function, args, wanted), tuple(compress(tangents, wanted)))
+
+
+def _refuse_forward_mode(*_: Any, call: Call) -> NoReturn:
+    raise TypeError(
+        f'{call.op.name} with implementation="cuda" has first derivatives in reverse mode only. '
+        'For forward mode or higher derivatives, pass implementation=None or "xla".'
+    )
+
+
+def _custom_vjp(call: Call, wanted: Mask) -> Callable[..., Arrays]:
+    def backward(args: Arrays, cotangents: Arrays) -> tuple:
+        gradients = iter(bind(call.transposed(wanted), *args, *cotangents))
+        return tuple(next(gradients) if w else None for w in wanted)
+
+    function = jax.custom_vjp(lambda *args: bind(call, *args))
+    function.defvjp(lambda *args: (bind(call, *args), args), backward)
+    return function
+
+
+def _jvp(args: Arrays, tangents: Sequence[Any], *, call: Call, on_gpu: ClosedJaxpr) -> tuple:
+    wanted = _nonzero(tangents)
+    if call.wanted is not None:  # A second derivative.
+        if call.implementation == "cuda":
+            _refuse_forward_mode(call=call)
+        return _jvp_of(call.lowering, args, tangents)
+    if call.implementation == "cuda":
+        # The `custom_vjp` is made here, after `vmap` has had its turn. Made earlier, `grad(vmap(f))`
+        # would build a parameter gradient for each example and then sum them.
+        marked = [
+            reverse_only_p.bind(t, call=call) if w else t
+            for t, w in zip(tangents, wanted, strict=True)
+        ]
+        return _jvp_of(_custom_vjp(call, wanted), args, marked)
+    results = call_p.bind(*args, call=call, on_gpu=on_gpu)
+    types = tuple(aval.to_tangent_aval() for aval in on_gpu.out_avals)
+    some = compress(tangents, wanted)
+    return results, tangent_p.bind(*args, *some, call=call, wanted=wanted, types=types)
+
+
+call_p.def_impl(functools.partial(_run_eagerly, call_p))
+call_p.def_abstract_eval(lambda *_, call, on_gpu: on_gpu.out_avals)
+mlir.register_lowering(call_p, lower_twin)
+mlir.register_lowering(call_p, _lower_for_gpu, platform="cuda")
+batching.primitive_batchers[call_p] = _batch
+ad.primitive_jvps[call_p] = _jvp
+
+
+def _tangent(*args: jax.Array, call: Call, wanted: Mask, types: tuple) -> Arrays:
+    """Takes the call's operands, then the tangents of the wanted ones."""
+    count = len(wanted)
+    return jax.jvp(*restrict(call.lowering, args[:count], wanted), args[count:])[1]
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, wanted: Mask, **_: Any) -> list:
+    count = len(wanted)
+    gradients = bind(call.transposed(wanted), *args[:count], *map(ad.instantiate_zeros, cotangents))
+    linear = map(ad.is_undefined_primal, args[count:])
+    return [None] * count + [g if keep else None for g, keep in zip(gradients, linear, strict=True)]
+
+
+def _batch_tangent(args: Arrays, dims: Sequence[int | None], **params: Any) -> tuple:
+    def run(call: Call, *args: jax.Array) -> Arrays:
+        return sharding.on_explicit_mesh(call, call.lowering, *args)
+
+    call = params["call"]
+    ins = call.ins + tuple(compress(call.ins, params["wanted"]))
+    twin = dataclasses.replace(call, ins=ins, lowering=functools.partial(_tangent, **params))
+    return _batch_with(run, twin, args, dims)
+
+
+tangent_p.def_impl(functools.partial(_run_eagerly, tangent_p))
+tangent_p.def_abstract_eval(lambda *_, call, wanted, types: types)
+mlir.register_lowering(tangent_p, mlir.lower_fun(_tangent, multiple_results=True))
+batching.primitive_batchers[tangent_p] = _batch_tangent
+ad.primitive_jvps[tangent_p] = lambda args, tangents, **params: _jvp_of(
+    functools.partial(_tangent, **params), args, tangents
+)
+ad.primitive_transposes[tangent_p] = _transpose
+
+# An identity on tangents that can only be transposed. It precedes `custom_vjp`'s own refusal of
+# forward mode with one that names the remedy.
+reverse_only_p.def_impl(_refuse_forward_mode)
+reverse_only_p.def_abstract_eval(lambda tangent, call: tangent)
+mlir.register_lowering(reverse_only_p, _refuse_forward_mode)
+batching.primitive_batchers[reverse_only_p] = _refuse_forward_mode
+ad.primitive_jvps[reverse_only_p] = _refuse_forward_mode
+ad.primitive_transposes[reverse_only_p] = lambda cotangent, _, call: [cotangent]

@@ -1,0 +1,162 @@
+"""The hinge ops in plain `jnp`.
+
+A walk only yields integers, so it stays outside differentiation. What remains is three gathers and
+a product. A convolution adds up one input channel at a time and walks again in the backward pass,
+so that its memory is a few times that of its result.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ops._core import checks
+from jax_ops.hinge.trees import Options, Tree
+
+
+class Path(NamedTuple):
+    leaf: jax.Array
+    node: jax.Array  # The one with the least margin.
+    sound: jax.Array  # No margin on the path is NaN.
+
+
+def take(array: jax.Array, index: jax.Array) -> jax.Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def disarm(thresholds: jax.Array, ordinals: jax.Array, features: int) -> tuple[jax.Array, jax.Array]:
+    """Gives each node with a bad ordinal a NaN threshold and the ordinal 0."""
+    sound = (ordinals >= 0) & (ordinals < features)
+    return jnp.where(sound, thresholds, jnp.nan), jnp.where(sound, ordinals, 0)
+
+
+def walk(tree: Tree, margin: Callable[[jax.Array], jax.Array]) -> Path:
+    """Walks many trees at once, given their margins at an array of nodes."""
+    node = leaf = hinge = jnp.int32(0)
+    for level in range(tree.depth):
+        m = lax.stop_gradient(margin(node))
+        if level == 0:
+            least = jnp.abs(m)
+        hinge = jnp.where(jnp.abs(m) < least, node, hinge)
+        least = jnp.minimum(least, jnp.abs(m))
+        bit = (m > 0).astype(jnp.int32)
+        leaf += bit << level
+        node = node + 1 if tree.fern else 2 * node + 1 + bit
+    return Path(leaf, hinge, ~jnp.isnan(least))
+
+
+def margins(
+    values: jax.Array, start: jax.Array | int, thresholds: jax.Array, offsets: jax.Array
+) -> Callable[[jax.Array], jax.Array]:
+    """The margins of trees whose node `n` compares `values[start + offsets[..., n]]`."""
+    trees, nodes = thresholds.shape[:-1], thresholds.shape[-1]
+    first = (jnp.arange(math.prod(trees), dtype=jnp.int32) * nodes).reshape(trees)
+
+    def margin(node: jax.Array) -> jax.Array:
+        feature = take(values, start + take(offsets.ravel(), first + node))
+        return feature - take(thresholds.ravel(), first + node)
+
+    return margin
+
+
+def _evaluate(
+    tree: Tree,
+    values: jax.Array,
+    start: jax.Array | int,
+    thresholds: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
+    """One example's trees. `weights` has one row for each leaf of each tree."""
+    margin = margins(values, start, thresholds, offsets)
+    path = walk(tree, margin)
+    trees = thresholds.shape[:-1]
+    first = (jnp.arange(math.prod(trees), dtype=jnp.int32) * tree.leaves).reshape(trees)
+    # Masking both factors keeps NaN out of the gradients.
+    sound = path.sound[..., None]
+    m = jnp.where(sound, margin(path.node)[..., None], 0)
+    leaf = jnp.where(sound, take(weights, first + path.leaf), 0)
+    size = jnp.where(m > 0, m, jnp.where(m < 0, -m, 0))
+    return jnp.where(sound, leaf * size, jnp.nan)
+
+
+def _rows(weights: jax.Array) -> jax.Array:
+    return weights.reshape(math.prod(weights.shape[:2]), math.prod(weights.shape[2:]))
+
+
+def over_pixels(function: Callable[[jax.Array], jax.Array], x: jax.Array, last: bool) -> jax.Array:
+    """Maps a function of the channel vector over `x`. Its first axis replaces the channels."""
+    for _ in range(x.ndim - 1):
+        function = jax.vmap(function)
+    if last:
+        return function(x)
+    return jnp.moveaxis(function(jnp.moveaxis(x, 1, -1)), x.ndim - 1, 1)
+
+
+def forest(
+    options: Options, x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, weights: jax.Array
+) -> tuple[jax.Array]:
+    real, last = checks.compute_dtype(x, thresholds, weights), options.channels_last
+    thresholds, ordinals = disarm(thresholds.astype(real), ordinals, x.shape[-1 if last else 1])
+    extra = weights.shape[2:]
+    rows = _rows(weights.astype(real))
+    y = over_pixels(
+        lambda f: _evaluate(options.tree, f, 0, thresholds, ordinals, rows), x.astype(real), last
+    )
+    return (y.reshape(*y.shape[:-1], *extra).astype(x.dtype),)
+
+
+def _grid(counts: Sequence[int], steps: Sequence[int], dtype: np.dtype) -> jax.Array:
+    """The flat offsets of a regular grid, in row-major order."""
+    axes = (jnp.arange(n, dtype=dtype) * (step if n > 1 else 0) for n, step in zip(counts, steps, strict=True))
+    return functools.reduce(lambda a, b: (a[:, None] + b).ravel(), axes)
+
+
+def conv(
+    options: Options, x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, weights: jax.Array
+) -> tuple[jax.Array]:
+    window, real, dtype = options.window, checks.compute_dtype(x, thresholds, weights), x.dtype
+    assert window is not None
+    if options.channels_last:
+        x = jnp.moveaxis(x, -1, 1)
+    images, channels, *spatial = x.shape
+    outputs, fan_in, _, *extra = weights.shape
+    fans, padded, out = channels // fan_in, window.padded(spatial), window.output(spatial)
+
+    plane = math.prod(padded)
+    index = np.dtype("int32" if fans * plane <= checks.INT32_MAX else "int64")
+    if jax.dtypes.canonicalize_dtype(index) != index:
+        raise ValueError(
+            f"x needs jax_enable_x64 for the jnp lowering: its padded planes of shape {padded} in "
+            f"{fans} groups hold 2**31 elements or more"
+        )
+    pitches = np.array([math.prod(padded[axis + 1 :]) for axis in range(len(padded))])
+    taps = _grid(window.size, (pitches * window.dilation).tolist(), index)
+    corners = _grid(out, (pitches * window.stride).tolist(), index)
+    start = (jnp.arange(outputs, dtype=index) // (outputs // fans) * plane)[:, None] + corners
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def channel(
+        planes: jax.Array, thresholds: jax.Array, ordinals: jax.Array, weights: jax.Array
+    ) -> jax.Array:
+        planes = jnp.pad(planes.astype(real), ((0, 0), (0, 0), *window.padding))
+        thresholds, ordinals = disarm(thresholds.astype(real), ordinals, window.taps)
+        rows = _rows(weights.astype(real))
+        nodes = thresholds[:, None], take(taps, ordinals)[:, None]
+        return jax.vmap(lambda v: _evaluate(options.tree, v.ravel(), start, *nodes, rows))(planes)
+
+    y, _ = lax.scan(
+        lambda total, arrays: (total + channel(*arrays), None),
+        jnp.zeros_like(x, real, shape=(images, outputs, math.prod(out), math.prod(extra))),
+        (
+            jnp.moveaxis(x.reshape(images, fans, fan_in, *spatial), 2, 0),
+            *(array.swapaxes(0, 1) for array in (thresholds, ordinals, weights)),
+        ),
+    )
+    y = y.reshape(images, outputs, *out, *extra).astype(dtype)
+    return (jnp.moveaxis(y, 1, len(out) + 1) if options.channels_last else y,)

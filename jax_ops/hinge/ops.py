@@ -1,0 +1,180 @@
+"""The public hinge ops."""
+
+import math
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_ops._core import checks, dispatch
+from jax_ops._core.dispatch import Implementation
+from jax_ops._core.op import Axes, Op, numbered
+from jax_ops._core.windows import MAX_RANK, Padding, Sizes, Window
+from jax_ops.hinge import kernels, lowering
+from jax_ops.hinge.trees import Options, Tree, check_features, check_nodes
+
+
+def hinge_conv(
+    x: ArrayLike,
+    thresholds: ArrayLike,
+    ordinals: ArrayLike,
+    weights: ArrayLike,
+    kernel_size: Sizes,
+    *,
+    kind: str = "tree",
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    channel_axis: int = -1,
+    deterministic: bool | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Convolves with hinge trees or ferns in place of dot products.
+
+    There is one tree for each output channel and each input channel of its group. Its features
+    are that input channel's window, flattened in row-major order, and it is evaluated as in
+    `hinge_forest`. An output channel is the sum of its trees.
+
+    Args:
+      x: `(N, *spatial, C)`, with 1 to 3 spatial axes.
+      thresholds: `(O, C // groups, nodes)`. The number of groups follows from this shape.
+      ordinals: Integers in `[0, prod(kernel_size))`, in the shape of `thresholds`.
+      weights: `(O, C // groups, 2**depth, *extra)`.
+      kernel_size: An int, or one for each spatial axis. So are `stride` and `dilation`.
+      kind: `"tree"`, with `2**depth - 1` nodes, or `"fern"`, with `depth` nodes.
+      padding: An int, an int or `(low, high)` pair for each axis, `"SAME"` or `"VALID"`.
+        Padding takes part as the value 0.
+      channel_axis: -1, or 1 for `(N, C, *spatial)`.
+      deterministic: Whether gradients must be bitwise reproducible. None follows `XLA_FLAGS`.
+      implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
+
+    Returns:
+      `(N, *out, O, *extra)` in the dtype of `x`, or `(N, O, *out, *extra)` with `channel_axis=1`.
+
+    Example:
+      >>> import jax, jax_ops
+      >>> trees = jax_ops.hinge.init(jax.random.key(0), 3, 8, depth=4, kernel_size=(3, 3))
+      >>> x = jax.numpy.ones((2, 10, 10, 3))
+      >>> jax_ops.hinge_conv(x, *trees, 3, stride=2, padding="SAME").shape
+      (2, 5, 5, 8)
+    """
+    x, last = checks.floating("x", x), checks.channels_last(channel_axis)
+    rank = x.ndim - 2
+    if not 1 <= rank <= MAX_RANK:
+        raise ValueError(f"x must have a batch, channels and 1 to 3 spatial axes, got {x.shape}")
+    thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O", "C // groups"))
+    weights = _check_weights(weights, thresholds, tree)
+    channels = checks.integer("the number of channels of x", x.shape[channel_axis], 1)
+    outputs, fan_in, _ = thresholds.shape
+    if fan_in == 0 or channels % fan_in or outputs % (channels // fan_in):
+        raise ValueError(
+            f"thresholds must have shape (O, C // groups, nodes), where groups divides both O and "
+            f"the C = {channels} channels of x with channel_axis={channel_axis}, "
+            f"got {thresholds.shape} for x of shape {x.shape}"
+        )
+    window = Window.over(x.shape[1:-1] if last else x.shape[2:], kernel_size, stride, padding, dilation)
+
+    extra = numbered("extra", weights.ndim - 3)
+    nodes = ("output", "fan_in", "node")
+    op = Op(
+        name="hinge_conv",
+        options=Options(tree, last, checks.deterministic(deterministic), window),
+        ins=(
+            _layout(numbered("in", rank), "channel", last),
+            nodes,
+            nodes,
+            ("output", "fan_in", "leaf", *extra),
+        ),
+        outs=(_layout(numbered("out", rank), "output", last) + extra,),
+        # With groups, a shard of the outputs would no longer tell which channels it reads.
+        split=("batch", *extra, *(("output",) if fan_in == channels else ())),
+        batch="batch",
+        lowering=lowering.conv,
+        forward=kernels.forward,
+        backward=kernels.backward,
+    )
+    return dispatch.run(op, implementation, x, thresholds, ordinals, weights)[0]
+
+
+def hinge_forest(
+    x: ArrayLike,
+    thresholds: ArrayLike,
+    ordinals: ArrayLike,
+    weights: ArrayLike,
+    *,
+    kind: str = "tree",
+    channel_axis: int = -1,
+    deterministic: bool | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Evaluates `O` hinge trees or ferns on each channel vector `f` of `x`.
+
+    Node `n` has the margin `m = f[ordinals[n]] - thresholds[n]` and the decision bit `m > 0`. A
+    tree starts at node 0 and moves to `2 * n + 1 + bit`; a fern visits its nodes in order. The bit
+    of level `i` is bit `i` of the leaf. The result is `weights[leaf] * abs(m)`, for the visited
+    margin of least magnitude. A NaN margin or an ordinal out of range on the path gives NaN, and
+    that walk passes no gradient back.
+
+    Args:
+      x: `(N, *spatial, C)` with any number of spatial axes, or a bare `(C,)`.
+      thresholds: `(O, nodes)`.
+      ordinals: Integers in `[0, C)`, in the shape of `thresholds`.
+      weights: `(O, 2**depth, *extra)`.
+      kind: `"tree"`, with `2**depth - 1` nodes, or `"fern"`, with `depth` nodes.
+      channel_axis: -1, or 1 for `(N, C, *spatial)`.
+      deterministic: Whether gradients must be bitwise reproducible. None follows `XLA_FLAGS`.
+      implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
+
+    Returns:
+      `(N, *spatial, O, *extra)` in the dtype of `x`, or `(N, O, *spatial, *extra)` with
+      `channel_axis=1`.
+
+    Example:
+      One tree of depth 1 compares feature 1 with 0.5. The margin is 1.5, which selects leaf 1.
+
+      >>> import jax.numpy as jnp, jax_ops
+      >>> thresholds, ordinals = jnp.array([[0.5]]), jnp.array([[1]])
+      >>> weights = jnp.array([[10.0, 20.0]])
+      >>> print(jax_ops.hinge_forest(jnp.array([0.0, 2.0]), thresholds, ordinals, weights))
+      [30.]
+    """
+    x, last = check_features(x, channel_axis)
+    thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O",))
+    weights = _check_weights(weights, thresholds, tree)
+    if not last and isinstance(plane := math.prod(x.shape[2:]), int):
+        checks.integer("the number of pixels in an example of x", plane, 0)
+    bare = x.ndim == 1
+    if bare:
+        x = x[None]
+
+    pixels, extra = numbered("pixel", x.ndim - 2), numbered("extra", weights.ndim - 2)
+    nodes = ("output", "node")
+    op = Op(
+        name="hinge_forest",
+        options=Options(tree, last, checks.deterministic(deterministic)),
+        ins=(_layout(pixels, "channel", last), nodes, nodes, ("output", "leaf", *extra)),
+        outs=(_layout(pixels, "output", last) + extra,),
+        split=("batch", *pixels, *extra, "output"),
+        batch="batch",
+        lowering=lowering.forest,
+        forward=kernels.forward,
+        backward=kernels.backward,
+    )
+    (y,) = dispatch.run(op, implementation, x, thresholds, ordinals, weights)
+    return y.squeeze(0) if bare else y
+
+
+def _layout(spatial: Axes, channels: str, last: bool) -> Axes:
+    return ("batch", *spatial, channels) if last else ("batch", channels, *spatial)
+
+
+def _check_weights(weights: ArrayLike, thresholds: jax.Array, tree: Tree) -> jax.Array:
+    weights = checks.floating("weights", weights)
+    needed = (*thresholds.shape[:-1], tree.leaves)
+    if weights.shape[: len(needed)] != needed:
+        raise ValueError(
+            f"weights must have shape ({', '.join(map(str, needed))}, *extra) to match thresholds "
+            f"of shape {thresholds.shape} and depth {tree.depth}, got {weights.shape}"
+        )
+    checks.integer("the number of leaves in weights", math.prod(needed), 0)
+    checks.integer("the size of a leaf of weights", math.prod(weights.shape[len(needed) :]), 0)
+    return weights

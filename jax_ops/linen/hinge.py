@@ -1,0 +1,95 @@
+"""Hinge layers for Flax Linen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ops._core import checks
+from jax_ops._core.dispatch import Implementation
+from jax_ops._core.windows import Padding, Sizes
+from jax_ops.hinge import hinge_forest, layers
+from jax_ops.hinge.parameters import Shapes, standard_normal, uniform_thresholds
+
+
+class _HingeLayer(nn.Module, kw_only=True):
+    kind: str = "tree"
+    extra: Sequence[int] = ()
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    thresholds_init: nn.initializers.Initializer = uniform_thresholds
+    weights_init: nn.initializers.Initializer = standard_normal
+    ordinals: str = "random"
+    deterministic: bool | None = None
+    implementation: Implementation = None
+
+    def _arguments(
+        self, x: ArrayLike, features: int, depth: int, *window: Any
+    ) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
+        x = checks.array("x", x)
+        if x.ndim == 0:
+            raise ValueError("x must have its features on a last axis, got a scalar")
+        shapes = Shapes.of(x.shape[-1], features, depth, self.kind, self.extra, *window)
+        thresholds = self.param(
+            "thresholds", self.thresholds_init, shapes.thresholds, self.param_dtype
+        )
+        ordinals = self.variable(
+            "constants", "ordinals", lambda: shapes.ordinals(self.make_rng("params"), self.ordinals)
+        )
+        weights = self.param("weights", self.weights_init, shapes.weights, self.param_dtype)
+        x = layers.prepare(x, x.shape[-1], self.dtype, thresholds, weights)
+        return (x, thresholds, ordinals.value, weights), {
+            "kind": self.kind,
+            "deterministic": self.deterministic,
+            "implementation": self.implementation,
+        }
+
+
+class HingeForest(_HingeLayer):
+    """`jax_ops.hinge_forest` as a layer, with the arguments of `jax_ops.nnx.HingeForest`.
+
+    `thresholds` and `weights` are in the collection `"params"`, and `ordinals` in `"constants"`.
+    Pass both to `apply`.
+
+    Example:
+      >>> import jax
+      >>> from jax_ops.linen import HingeForest
+      >>> layer, x = HingeForest(20, depth=5), jax.numpy.ones((8, 64))
+      >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+      (8, 20)
+    """
+
+    features: int
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        arrays, options = self._arguments(x, self.features, self.depth)
+        return hinge_forest(*arrays, **options)
+
+
+class HingeConv(_HingeLayer):
+    """`jax_ops.hinge_conv` as a layer, with the arguments of `jax_ops.nnx.HingeConv`.
+
+    Its variables are those of `HingeForest`.
+    """
+
+    features: int
+    kernel_size: Sizes
+    depth: int
+    strides: Sizes = 1
+    padding: Padding = "SAME"
+    kernel_dilation: Sizes = 1
+    feature_group_count: int = 1
+
+    @nn.compact
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        window = layers.window_of(self.kernel_size), self.feature_group_count
+        (x, thresholds, ordinals, weights), options = self._arguments(
+            x, self.features, self.depth, *window
+        )
+        options.update(stride=self.strides, padding=self.padding, dilation=self.kernel_dilation)
+        return layers.convolve(x, thresholds, ordinals, weights, self.kernel_size, **options)

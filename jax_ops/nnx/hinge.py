@@ -1,0 +1,142 @@
+"""Hinge layers for Flax NNX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ops._core.dispatch import Implementation
+from jax_ops._core.windows import Padding, Sizes
+from jax_ops.hinge import hinge_forest, layers
+from jax_ops.hinge.parameters import Shapes, standard_normal, uniform_thresholds
+
+
+class Ordinals(nnx.Variable):
+    """The feature that each node tests: saved with the model, and never trained."""
+
+
+class _HingeLayer(nnx.Module):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        depth: int,
+        *,
+        kind: str = "tree",
+        extra: Sequence[int] = (),
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        thresholds_init: nnx.Initializer = uniform_thresholds,
+        weights_init: nnx.Initializer = standard_normal,
+        ordinals: str = "random",
+        deterministic: bool | None = None,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        shapes = Shapes.of(in_features, out_features, depth, kind, extra, *self._window())
+        self.thresholds = nnx.Param(thresholds_init(rngs.params(), shapes.thresholds, param_dtype))
+        self.ordinals = Ordinals(shapes.ordinals(rngs.params(), ordinals))
+        self.weights = nnx.Param(weights_init(rngs.params(), shapes.weights, param_dtype))
+        self.in_features = in_features
+        self.out_features = out_features
+        self.depth = depth
+        self.kind = kind
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        # `train()` and `eval()` would overwrite an attribute that is called `deterministic`.
+        self.deterministic_gradients = deterministic
+        self.implementation = implementation
+
+    def _window(self) -> tuple[Sequence[int] | None, int]:
+        return None, 1
+
+    def _arguments(self, x: ArrayLike) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
+        thresholds, weights = self.thresholds[...], self.weights[...]
+        x = layers.prepare(x, self.in_features, self.dtype, thresholds, weights)
+        return (x, thresholds, self.ordinals[...], weights), {
+            "kind": self.kind,
+            "deterministic": self.deterministic_gradients,
+            "implementation": self.implementation,
+        }
+
+
+class HingeForest(_HingeLayer):
+    """`jax_ops.hinge_forest` as a layer: `(..., in_features)` to `(..., out_features, *extra)`.
+
+    Its entries are the parameters `thresholds` and `weights`, and the state `ordinals`.
+
+    Args:
+      in_features: The length of the input's last axis.
+      out_features: The number of trees.
+      depth: The number of decisions on a path.
+      kind: `"tree"` or `"fern"`.
+      extra: The shape of the value in a leaf.
+      dtype: The dtype of the result. By default, the promotion of the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      thresholds_init: Their initialiser. By default uniform on (-3, 3).
+      weights_init: Their initialiser. By default standard normal.
+      ordinals: `"random"` or `"sequential"`.
+      deterministic: Whether gradients must be bitwise reproducible. None follows `XLA_FLAGS`.
+      implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
+      rngs: The source of the random keys.
+
+    Example:
+      >>> import jax.numpy as jnp
+      >>> from flax import nnx
+      >>> from jax_ops.nnx import HingeForest
+      >>> HingeForest(64, 20, depth=5, extra=(10,), rngs=nnx.Rngs(0))(jnp.ones((8, 64))).shape
+      (8, 20, 10)
+    """
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        arrays, options = self._arguments(x)
+        return hinge_forest(*arrays, **options)
+
+
+class HingeConv(_HingeLayer):
+    """`jax_ops.hinge_conv` as a layer, with channels last and any number of batch axes.
+
+    Args:
+      in_features: The channels of the input.
+      out_features: The channels of the result.
+      kernel_size: The window's size along each of 1 to 3 axes. An int is a 1-D window.
+      depth: The number of decisions on a path.
+      strides: An int, or one for each axis. So is `kernel_dilation`.
+      padding: An int, an int or `(low, high)` pair for each axis, `"SAME"` or `"VALID"`.
+      feature_group_count: The number of groups, which divides both channel counts.
+      kind, extra, rngs, **options: As for `HingeForest`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Sizes,
+        depth: int,
+        *,
+        kind: str = "tree",
+        strides: Sizes = 1,
+        padding: Padding = "SAME",
+        kernel_dilation: Sizes = 1,
+        feature_group_count: int = 1,
+        extra: Sequence[int] = (),
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        self.kernel_size = kernel_size
+        self.strides = strides
+        self.padding = padding
+        self.kernel_dilation = kernel_dilation
+        self.feature_group_count = feature_group_count
+        super().__init__(in_features, out_features, depth, kind=kind, extra=extra, rngs=rngs, **options)
+
+    def _window(self) -> tuple[Sequence[int] | None, int]:
+        return layers.window_of(self.kernel_size), self.feature_group_count
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        (x, thresholds, ordinals, weights), options = self._arguments(x)
+        options.update(stride=self.strides, padding=self.padding, dilation=self.kernel_dilation)
+        return layers.convolve(x, thresholds, ordinals, weights, self.kernel_size, **options)

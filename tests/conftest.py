@@ -1,0 +1,83 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test workers share one GPU.
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+from jax_ops._core import extension  # noqa: E402
+from jax_ops.diagnostics import why_no_kernels  # noqa: E402
+from tests import host_kernels  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("JAX_OPS_TEST_EXAMPLES", 12)),
+    suppress_health_check=list(hypothesis.HealthCheck),
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],  # Each example is a compilation.
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if the kernels cannot run")
+    parser.addoption("--large", action="store_true", help="run only the tests on huge arrays")
+
+
+def pytest_configure(config):
+    # Most tests spend their time compiling programs that run once on tiny arrays.
+    jax.config.update("jax_disable_most_optimizations", not config.getoption("--large"))
+    if config.getoption("--require-gpu") and (reason := why_no_kernels()):
+        raise pytest.UsageError(f"--require-gpu: {reason}")
+
+
+def pytest_collection_modifyitems(config, items):
+    large = config.getoption("--large")
+    others = [item for item in items if bool(item.get_closest_marker("large")) != large]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+    if reason := why_no_kernels():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["xla", CUDA])
+def implementation(request):
+    """The two bodies of code that compute an op."""
+    return request.param
+
+
+@pytest.fixture(params=["xla", "default", CUDA, "host-default", "host-cuda"])
+def route(request):
+    """Each way through the op mechanism, as a value of `implementation`.
+
+    The host routes run the mechanism's kernel branch on four CPU devices: see host_kernels.py.
+    """
+    name = request.param.removeprefix("host-")
+    value = None if name == "default" else name
+    if name == request.param:
+        yield value
+    else:
+        with host_kernels.installed():
+            yield value
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def as_if_built(monkeypatch):
+    """Lets a test lower programs for CUDA, also in a build without kernels."""
+    monkeypatch.setattr(extension, "obstacle", lambda: None)

@@ -1,0 +1,91 @@
+"""Which code a program holds. Nothing here runs a kernel, so no GPU is needed."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+from jax_ops._core import extension, primitive
+from tests.conventions.table import every_op
+from tests.helpers import assert_close, kernel_calls, lowered_text, of_floats, with_gradients
+
+pytestmark = [every_op, pytest.mark.usefixtures("as_if_built")]
+on_kernels = pytest.mark.parametrize("implementation", [None, "cuda"])
+
+
+@on_kernels
+def test_cuda_programs_hold_the_kernels(entry, implementation):
+    arrays, op = entry.arrays(), entry.using(implementation)
+    assert kernel_calls(op, *arrays) == [entry.kernels[0]]
+    both = with_gradients(op), entry.cotangent(arrays), *arrays
+    assert kernel_calls(*both) == sorted(entry.kernels)
+    assert "scatter" not in lowered_text(*both)
+
+
+@pytest.mark.parametrize(
+    ("implementation", "platform"), [("xla", "cuda"), (None, "cpu"), (None, "tpu"), (None, "rocm")]
+)
+def test_other_programs_hold_none(entry, implementation, platform):
+    arrays = entry.arrays()
+    step = with_gradients(entry.using(implementation))
+    assert kernel_calls(step, entry.cotangent(arrays), *arrays, platform=platform) == []
+
+
+def test_platform_is_read_at_lowering(entry):
+    traced = jax.jit(entry.using(None)).trace(*entry.arrays())
+    for platform in ("cpu", "cuda", "cpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert (f"@jax_ops_{entry.kernels[0]}" in text) == (platform == "cuda")
+
+
+@on_kernels
+def test_vmap_is_one_call_in_each_pass(entry, implementation):
+    arrays = entry.arrays()
+    axes = tuple(0 if batched else None for batched in entry.batched)
+    op = jax.vmap(jax.vmap(entry.using(implementation), axes), axes)
+    stacked = [np.tile(a, (2, 3, *[1] * a.ndim)) if b else a for a, b in zip(arrays, entry.batched, strict=True)]
+    step = with_gradients(op), jax.eval_shape(op, *stacked), *stacked
+    assert kernel_calls(*step) == sorted(entry.kernels)
+    # The parameters' gradients leave the kernel summed, not once for each example.
+    text = lowered_text(*step)
+    assert "while" not in text
+    assert "stablehlo.reduce" not in text
+
+
+@on_kernels
+def test_unwanted_gradients_are_empty_buffers(entry, implementation):
+    op, (first, *others) = of_floats(entry.using(implementation), entry.arrays())
+    text = lowered_text(jax.grad(lambda first: op(first, *others).sum()), first)
+    (call,) = (line for line in text.splitlines() if f"@jax_ops_{entry.kernels[1]}" in line)
+    assert call.count("tensor<0xf32>") == len(others)
+
+
+def test_cuda_is_refused_elsewhere(entry):
+    with jax.default_device("cpu"), pytest.raises(RuntimeError, match="compiled for cpu"):
+        entry.using("cuda")(*entry.arrays())
+
+
+def test_without_kernels_cuda_is_refused_and_the_default_warns_once(entry, monkeypatch):
+    monkeypatch.setattr(extension, "obstacle", lambda: "there was no nvcc")
+    primitive._warn_once.cache_clear()
+    with pytest.raises(RuntimeError, match="there was no nvcc"):
+        kernel_calls(entry.using("cuda"), *entry.arrays(batch=11))
+    with pytest.warns(UserWarning, match="there was no nvcc"):
+        assert kernel_calls(entry.using(None), *entry.arrays(batch=11)) == []
+    with warnings.catch_warnings(action="error"):
+        assert kernel_calls(entry.using(None), *entry.arrays(batch=13)) == []
+
+
+def test_export_for_two_platforms_and_any_batch(entry):
+    arrays = entry.arrays()
+    (batch,) = jax.export.symbolic_shape("batch")
+    types = [
+        jax.ShapeDtypeStruct((batch, *a.shape[1:]) if batched else a.shape, a.dtype)
+        for a, batched in zip(arrays, entry.batched, strict=True)
+    ]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_ops_{entry.kernels[0]}")]
+    export = jax.export.export(
+        jax.jit(entry.using(None)), platforms=("cpu", "cuda"), disabled_checks=allowed
+    )
+    assert_close(export(*types).call(*arrays), entry.expected(entry.cotangent(arrays), *arrays)[0])

@@ -1,0 +1,129 @@
+"""Every op on meshes: four CPU devices, and the real kernels on as many GPUs as there are."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tests.conventions.table import every_op
+from tests.helpers import assert_close, floats, with_gradients
+
+pytestmark = every_op
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+each_axis_type = pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+
+
+def make_mesh(*types):
+    devices = jax.devices(jax.numpy.zeros(()).device.platform)[:4]
+    shape = (len(devices),) if len(types) == 1 else (-1, min(len(devices), 2))
+    names = ("data", "model")[: len(types)]
+    return jax.sharding.Mesh(np.reshape(devices, shape), names, axis_types=types)
+
+
+def batch_specs(entry):
+    return tuple(P("data") if batched else P() for batched in entry.batched)
+
+
+def run(step, mesh, specs, arrays):
+    """The results, and the collectives of the compiled program."""
+    placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step).lower(*placed).compile()
+    pattern = r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\("
+    return compiled(*placed), set(re.findall(pattern, compiled.as_text()))
+
+
+def check_batch_stays_put(entry, mesh, op):
+    arrays = entry.arrays(batch=8)
+    cotangent = entry.cotangent(arrays)
+    specs = (P("data"), *batch_specs(entry))
+    got, collectives = run(with_gradients(op), mesh, specs, (cotangent, *arrays))
+    assert_close(got, entry.expected(cotangent, *arrays))
+    assert collectives <= {"all-reduce"}
+    assert got[0].sharding.is_equivalent_to(NamedSharding(mesh, P("data")), got[0].ndim)
+
+
+@each_axis_type
+def test_sharded_batch_is_not_gathered(entry, route, axis_type):
+    check_batch_stays_put(entry, make_mesh(axis_type), entry.using(route))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@each_axis_type
+def test_shard_map(entry, route, axis_type, check_vma):
+    op = jax.shard_map(
+        entry.using(route), in_specs=batch_specs(entry), out_specs=P("data"), check_vma=check_vma
+    )
+    check_batch_stays_put(entry, make_mesh(axis_type), op)
+
+
+@each_axis_type
+def test_vmap_over_a_sharded_batch_is_not_gathered(entry, route, axis_type):
+    def one_example(*arrays):
+        batch = (a[None] if b else a for a, b in zip(arrays, entry.batched, strict=True))
+        return entry.using(route)(*batch)[0]
+
+    op = jax.vmap(one_example, [0 if batched else None for batched in entry.batched])
+    check_batch_stays_put(entry, make_mesh(axis_type), op)
+
+
+@each_axis_type
+def test_eager_call_on_sharded_arrays_without_a_current_mesh(entry, route, axis_type):
+    mesh, arrays = make_mesh(axis_type), entry.arrays(batch=8)
+    cotangent = entry.cotangent(arrays)
+    shardings = [NamedSharding(mesh, spec) for spec in (P("data"), *batch_specs(entry))]
+    got = with_gradients(entry.using(route))(*jax.device_put([cotangent, *arrays], shardings))
+    assert_close(got, entry.expected(cotangent, *arrays))
+
+
+def test_uneven_shards_are_summed_right(entry, route):
+    arrays = entry.arrays(batch=7)
+    cotangent = entry.cotangent(arrays)
+
+    def op(*arrays):
+        return entry.using(route)(*map(jax.lax.with_sharding_constraint, arrays, batch_specs(entry)))
+
+    got, _ = run(with_gradients(op), make_mesh(AUTO), [P()] * (len(arrays) + 1), (cotangent, *arrays))
+    assert_close(got, entry.expected(cotangent, *arrays))
+
+
+@pytest.mark.parametrize(
+    "types", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=["auto", "explicit", "mixed"]
+)
+@pytest.mark.parametrize(
+    "spec_for",
+    [
+        lambda a, batched: P("data") if batched else P("model"),
+        lambda a, batched: P(("data", "model")) if batched else P("data"),
+        lambda a, batched: P(*[None] * (a.ndim - 1), "model" if a.shape[-1] % 2 == 0 else None),
+    ],
+    ids=["tensor-parallel", "fully-sharded", "last-axis"],
+)
+def test_any_other_sharding_is_right(entry, route, types, spec_for):
+    arrays = entry.arrays(batch=8)
+    cotangent = entry.cotangent(arrays)
+
+    def step(*arrays):
+        def loss(*arrays):
+            result = entry.using(route)(*arrays)
+            return (result * cotangent).sum(), result
+
+        return jax.grad(loss, floats(arrays), has_aux=True)(*arrays)[::-1]
+
+    got, _ = run(step, make_mesh(*types), list(map(spec_for, arrays, entry.batched)), arrays)
+    assert_close(got, entry.expected(cotangent, *arrays))
+
+
+@each_axis_type
+def test_shard_map_over_some_axes(entry, route, axis_type):
+    arrays = entry.arrays(batch=8)
+    cotangent = entry.cotangent(arrays)
+    op = jax.shard_map(
+        entry.using(route), in_specs=batch_specs(entry), out_specs=P("data"), axis_names={"data"}
+    )
+    specs = (P("data"), *batch_specs(entry))
+    got, _ = run(with_gradients(op), make_mesh(axis_type, axis_type), specs, (cotangent, *arrays))
+    assert_close(got, entry.expected(cotangent, *arrays))

@@ -1,0 +1,101 @@
+"""`init`, `fix_thresholds`, and the statistics of a forest."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ops import hinge
+from tests.helpers import assert_close, assert_equal, normal
+from tests.hinge.data import trees
+from tests.oracles.hinge import walk
+
+each_kind = pytest.mark.parametrize("kind", ["tree", "fern"])
+KEY = jax.random.key(0)
+
+
+def test_init_distributions():
+    thresholds, ordinals, weights = hinge.init(KEY, 6, 40, 6, kernel_size=(3, 2), groups=2, extra=(2,))
+    assert (thresholds.shape, ordinals.shape) == ((40, 3, 63),) * 2
+    assert weights.shape == (40, 3, 64, 2)
+    assert -3 <= thresholds.min() < -2.9 < 2.9 < thresholds.max() <= 3
+    assert np.unique(ordinals).tolist() == list(range(6))
+    np.testing.assert_allclose([weights.mean(), weights.std()], [0, 1], atol=0.03)
+
+
+def test_init_sequential_fern():
+    arrays = hinge.init(KEY, 3, 2, 5, kind="FERN", ordinals="sequential", dtype=jnp.bfloat16)
+    assert [a.dtype for a in arrays] == ["bfloat16", "int32", "bfloat16"]
+    assert arrays[1].tolist() == [[0, 1, 2, 0, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"depth": 0}, ValueError, "depth must be between 1 and 24"),
+        ({"kernel_size": 3}, TypeError, "kernel_size must be a tuple"),
+        ({"kernel_size": (3,), "groups": 3}, ValueError, "groups.* must divide"),
+        ({"groups": 2}, ValueError, "groups must be 1"),
+        ({"ordinals": "sorted"}, ValueError, "ordinals must be one of"),
+        ({"dtype": jnp.int32}, TypeError, "dtype must be float32.*got int32"),
+    ],
+)
+def test_init_errors(options, error, message):
+    with pytest.raises(error, match=message):
+        hinge.init(KEY, **{"in_features": 4, "out_features": 6, "depth": 2, **options})
+
+
+def test_fix_thresholds_moves_exactly_the_unreachable_ones():
+    old, ordinals, _ = trees(0, (5, 2), 6, 2)
+    new = np.asarray(hinge.fix_thresholds(old, ordinals))
+
+    def visit(tree, node, intervals):
+        if node < 63:
+            feature, threshold = ordinals[tree][node], new[tree][node]
+            low, high = intervals[feature]
+            assert low < threshold < high
+            assert (threshold == old[tree][node]) == (low < old[tree][node] < high)
+            visit(tree, 2 * node + 1, {**intervals, feature: (low, threshold)})
+            visit(tree, 2 * node + 2, {**intervals, feature: (threshold, high)})
+
+    for tree in np.ndindex(5, 2):
+        visit(tree, 0, dict.fromkeys((0, 1), (-np.inf, np.inf)))
+    assert (new != old).any()
+
+
+@each_kind
+def test_leaf_map_and_reachability(kind):
+    x, (thresholds, ordinals, _) = normal(0, (6, 5, 4)), trees(1, (3,), 3, 4, kind=kind)
+    x[0, 0], ordinals[2, 1] = np.nan, 4
+    expected = np.empty((6, 5, 3), np.int32)
+    for n, i, o in np.ndindex(expected.shape):
+        expected[n, i, o] = (walk(x[n, i], thresholds[o], ordinals[o], kind, np.float32) or [-1])[0]
+    counts = np.int32([[np.sum(expected[..., o] == leaf) for leaf in range(8)] for o in range(3)])
+
+    for axis in (-1, 1):
+        args, options = (np.moveaxis(x, -1, axis), thresholds, ordinals), {"channel_axis": axis}
+        assert_equal(hinge.leaf_map(*args, kind=kind, **options), np.moveaxis(expected, -1, axis))
+        assert_equal(hinge.reachability(*args, kind=kind, **options), counts)
+
+
+def test_median_thresholds_balance_a_tree():
+    x, (_, ordinals, _) = normal(0, (16, 5, 8)), trees(1, (20,), 4, 5)
+    thresholds = hinge.median_thresholds(x, ordinals, channel_axis=1)
+    assert (hinge.reachability(x, thresholds, ordinals, channel_axis=1) == 8).all()
+
+
+def test_median_thresholds_of_a_fern():
+    x, (_, ordinals, _) = normal(0, (31, 5)), trees(1, (3,), 4, 5, kind="fern")
+    assert_close(hinge.median_thresholds(x, ordinals, kind="fern"), np.median(x, 0)[ordinals])
+
+
+def test_median_thresholds_at_the_edges():
+    ordinals = np.int32([[0, 0, 0], [0, 9, 0]])
+    got = hinge.median_thresholds(np.float32([[5], [np.nan]]), ordinals)
+    np.testing.assert_array_equal(got, [[5, 5, 0], [5, np.nan, 0]])
+    got = hinge.median_thresholds(np.zeros((0, 1)), ordinals)
+    np.testing.assert_array_equal(got, [[0, 0, 0], [0, np.nan, 0]])
+
+    neighbours, root = np.float32([[1 + 2**-23], [1 + 2**-22]]), ordinals[:1, :1]
+    thresholds = hinge.median_thresholds(neighbours, root)
+    assert hinge.reachability(neighbours, thresholds, root).tolist() == [[1, 1]]

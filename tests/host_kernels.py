@@ -1,0 +1,79 @@
+"""Stand-ins for the kernels, so that the mechanism's kernel branch runs on several CPU devices.
+
+A stand-in keeps a kernel's contract. It passes its operands through a custom call, which XLA can
+neither partition nor remove, and then computes with the op's `jnp` lowering.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import mlir
+
+from jax_ops._core import dispatch, primitive, sharding
+from jax_ops._core.op import Call
+
+TARGET = "test_opaque"
+
+
+@functools.cache
+def _build():
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "host_kernels.so")
+        flags = ["-std=c++17", "-shared", "-fPIC", "-isystem", jax.ffi.include_dir()]
+        source = Path(__file__).with_suffix(".cc")
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        handler = ctypes.CDLL(str(library)).opaque
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+
+
+def _run(call, groups, args):
+    types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args]
+    args = sharding.vary_like(jax.ffi.ffi_call(TARGET, types)(*args), args)
+    length = next((len(a) for a in args if len(a) != 1), 1)
+    results = jax.vmap(call.lowering)(*(jnp.broadcast_to(a, (length, *a.shape[1:])) for a in args))
+    return [r if n == length else r.sum(0)[None] for r, n in zip(results, groups, strict=True)]
+
+
+def _forward(op, groups, *args):
+    return _run(Call.of(op, "xla"), groups, args)
+
+
+def _backward(op, groups, *args):
+    call = Call.of(op, "xla").transposed(tuple(n is not None for n in groups))
+    return _run(call, [n for n in groups if n is not None], args)
+
+
+def _lowering(op, *args):
+    return op.lowering(op.options, *args)
+
+
+def _lower(ctx, *args, call, on_gpu):
+    if call.op.forward is not _forward:
+        return primitive.lower_twin(ctx, *args, call=call, on_gpu=on_gpu)
+    return mlir.lower_fun(jaxpr_as_fun(on_gpu), multiple_results=True)(ctx, *args)
+
+
+mlir.register_lowering(primitive.call_p, _lower, platform="cpu")
+
+
+@contextlib.contextmanager
+def installed():
+    _build()
+    run = dispatch.run
+
+    def run_stand_in(op, implementation, *args):
+        functions = {"lowering": _lowering, "forward": _forward, "backward": _backward}
+        return run(dataclasses.replace(op, options=op, **functions), implementation, *args)
+
+    with mock.patch.object(dispatch, "run", run_stand_in), jax.default_device("cpu"):
+        yield

@@ -1,0 +1,100 @@
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jax_ops
+import jax_ops.linen
+import jax_ops.nnx
+from tests.helpers import assert_close, assert_equal, normal
+
+X = normal(0, (2, 7, 6, 4))
+NAMES = ("thresholds", "ordinals", "weights")
+
+
+@pytest.fixture(params=["nnx", "linen"])
+def build(request):
+    """Builds a layer for `X`, and gives its function and its entries."""
+
+    def with_nnx(name, *args, x=X, **options):
+        layer = getattr(jax_ops.nnx, name)(x.shape[-1], *args, **options, rngs=nnx.Rngs(0))
+        return layer, [getattr(layer, entry)[...] for entry in NAMES]
+
+    def with_linen(name, *args, x=X, **options):
+        layer = getattr(jax_ops.linen, name)(*args, **options)
+        variables = layer.init(jax.random.key(0), x)
+        entries = variables["params"] | variables["constants"]
+        return lambda x: layer.apply(variables, x), [entries[entry] for entry in NAMES]
+
+    return with_nnx if request.param == "nnx" else with_linen
+
+
+def test_conv_is_the_op(build, implementation):
+    options = {"kind": "fern", "implementation": implementation}
+    geometry = {"strides": (2, 1), "kernel_dilation": (1, 2), "feature_group_count": 2}
+    layer, entries = build("HingeConv", 6, (3, 2), 4, extra=(3,), **geometry, **options)
+    assert [e.shape for e in entries] == [(6, 2, 4), (6, 2, 4), (6, 2, 16, 3)]
+    window = {"stride": (2, 1), "dilation": (1, 2), "padding": "SAME"}
+    assert_equal(layer(X), jax_ops.hinge_conv(X, *entries, (3, 2), **window, **options))
+
+
+def test_forest_is_the_op(build, implementation):
+    layer, entries = build("HingeForest", 5, 3, implementation=implementation)
+    assert [e.shape for e in entries] == [(5, 7), (5, 7), (5, 8)]
+    assert_equal(layer(X), jax_ops.hinge_forest(X, *entries, implementation=implementation))
+
+
+def test_batch_axes(build):
+    layer, _ = build("HingeConv", 3, (3, 3), 2)
+    assert_close(layer(X[0]), layer(X)[0])
+    assert_close(layer(X[None]), layer(X)[None])
+    layer, _ = build("HingeConv", 3, 3, 2, x=X[0])
+    assert layer(X[0]).shape == (7, 6, 3)
+    with pytest.raises(ValueError, match="kernel_size must have one entry for each spatial axis"):
+        layer(X)
+
+
+def test_dtypes_and_initialisers(build):
+    options = {"weights_init": jax.nn.initializers.ones, "ordinals": "sequential"}
+    layer, entries = build("HingeForest", 2, 2, dtype=jnp.bfloat16, **options)
+    assert (entries[2] == 1).all()
+    assert entries[1].tolist() == [[0, 1, 2]] * 2
+    assert_equal(layer(X), jax_ops.hinge_forest(X.astype(jnp.bfloat16), *entries))
+
+    layer, entries = build("HingeForest", 2, 2, param_dtype=jnp.bfloat16)
+    assert [e.dtype for e in entries] == ["bfloat16", "int32", "bfloat16"]
+    assert layer(X).dtype == "float32"
+
+
+def test_nnx_trains_parameters_and_saves_ordinals():
+    def make(seed):
+        return jax_ops.nnx.HingeConv(4, 3, (3, 3), 3, deterministic=True, rngs=nnx.Rngs(seed))
+
+    layer, other = make(0), make(1)
+    before = jax.tree.map(np.array, nnx.to_pure_dict(nnx.state(layer)))
+    optimizer = nnx.Optimizer(layer, optax.adamw(0.1), wrt=nnx.Param)
+    layer.train()
+    optimizer.update(layer, nnx.grad(lambda layer: layer(X).sum())(layer))
+    after = nnx.to_pure_dict(nnx.state(layer))
+    changed = {name: bool((before[name] != after[name]).any()) for name in after}
+    assert changed == {"thresholds": True, "ordinals": False, "weights": True}
+    assert layer.deterministic_gradients is True
+
+    nnx.update(other, nnx.state(layer))
+    assert_equal(other(X), layer(X))
+    with pytest.raises(ValueError, match="x must have 4 features"):
+        layer(X[..., :2])
+
+
+def test_linen_keeps_ordinals_in_constants():
+    layer = jax_ops.linen.HingeForest(features=3, depth=3)
+    variables, other = (layer.init(jax.random.key(seed), X) for seed in range(2))
+    assert {name: set(entries) for name, entries in variables.items()} == {
+        "params": {"thresholds", "weights"},
+        "constants": {"ordinals"},
+    }
+    restored = flax.serialization.from_bytes(other, flax.serialization.to_bytes(variables))
+    assert_equal(layer.apply(restored, X), layer.apply(variables, X))

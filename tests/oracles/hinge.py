@@ -1,0 +1,88 @@
+"""Hinge trees, one walk at a time. Channels come last, and sums are in float64."""
+
+import math
+
+import numpy as np
+
+
+def walk(features, thresholds, ordinals, kind, real):
+    """(leaf, node of the least margin, that margin), or None if the path is bad."""
+    depth = len(thresholds) if kind == "fern" else int(math.log2(len(thresholds) + 1))
+    node, leaf, best = 0, 0, None
+    for level in range(depth):
+        if not 0 <= int(ordinals[node]) < len(features):
+            return None
+        with np.errstate(invalid="ignore"):
+            margin = float(real(features[int(ordinals[node])]) - real(thresholds[node]))
+        if math.isnan(margin):
+            return None
+        if best is None or abs(margin) < abs(best[1]):
+            best = node, margin
+        leaf += 2**level * (margin > 0)
+        node = node + 1 if kind == "fern" else 2 * node + 1 + (margin > 0)
+    return leaf, *best
+
+
+class _Sums:
+    def __init__(self, x, thresholds, ordinals, weights, kind, shape, cotangent):
+        double = any(a.dtype == np.float64 for a in (x, thresholds, weights))
+        self.real, self.kind = np.float64 if double else np.float32, kind
+        self.x, self.thresholds, self.weights = (
+            np.asarray(a, np.float64) for a in (x, thresholds, weights)
+        )
+        self.ordinals = np.asarray(ordinals)
+        self.y = np.zeros(shape)
+        self.cotangent = np.zeros(shape) if cotangent is None else np.asarray(cotangent, np.float64)
+        self.gradients = tuple(np.zeros(a.shape) for a in (x, thresholds, weights))
+
+    def add(self, output, tree, sources):
+        """`sources` holds each feature's index in x, or None in the padding."""
+        features = [0.0 if source is None else self.x[source] for source in sources]
+        path = walk(features, self.thresholds[tree], self.ordinals[tree], self.kind, self.real)
+        if path is None:
+            self.y[output] = np.nan
+            return
+        leaf, node, margin = path
+        d_x, d_thresholds, d_weights = self.gradients
+        with np.errstate(invalid="ignore"):
+            self.y[output] += self.weights[tree][leaf] * abs(margin)
+            d_weights[(*tree, leaf)] += self.cotangent[output] * abs(margin)
+            slope = np.sign(margin) * np.sum(self.cotangent[output] * self.weights[tree][leaf])
+            d_thresholds[(*tree, node)] -= slope
+            if (source := sources[int(self.ordinals[tree][node])]) is not None:
+                d_x[source] += slope
+
+
+def forest(x, thresholds, ordinals, weights, *, kind="tree", cotangent=None):
+    """The result, and the gradients of x, thresholds and weights."""
+    shape = (*x.shape[:-1], len(weights), *weights.shape[2:])
+    sums = _Sums(x, thresholds, ordinals, weights, kind, shape, cotangent)
+    for pixel in np.ndindex(x.shape[:-1]):
+        sources = [(*pixel, c) for c in range(x.shape[-1])]
+        for o in range(len(weights)):
+            sums.add((*pixel, o), (o,), sources)
+    return sums.y, sums.gradients
+
+
+def conv(
+    x, thresholds, ordinals, weights, size, *, stride, padding, dilation, kind="tree", cotangent=None
+):
+    """The same for a convolution. Each window option has one entry an axis."""
+    images, *spatial, channels = x.shape
+    outputs, fan_in = weights.shape[:2]
+    fan_out = outputs // (channels // fan_in)
+    starts = [
+        range(-low, n + high - (k - 1) * d, s)
+        for n, k, s, (low, high), d in zip(spatial, size, stride, padding, dilation, strict=True)
+    ]
+    shape = (images, *map(len, starts), outputs, *weights.shape[3:])
+    sums = _Sums(x, thresholds, ordinals, weights, kind, shape, cotangent)
+    for n, *position in np.ndindex(shape[: x.ndim - 1]):
+        corner = np.array([start[i] for start, i in zip(starts, position, strict=True)])
+        points = [corner + np.multiply(tap, dilation) for tap in np.ndindex(*size)]
+        points = [tuple(p) if ((p >= 0) & (p < spatial)).all() else None for p in points]
+        for o, i in np.ndindex(outputs, fan_in):
+            channel = o // fan_out * fan_in + i
+            sources = [None if p is None else (n, *p, channel) for p in points]
+            sums.add((n, *position, o), (o, i), sources)
+    return sums.y, sums.gradients

@@ -83,7 +83,13 @@ def _workload(row: Row, channel_axis: int) -> Workload:
         shape = (row.channels, *row.image) if channel_axis == 1 else (*row.image, row.channels)
         data, model = jax.random.split(key)
         parameters = jax_ops.hinge.init(
-            model, row.channels, row.outputs, row.depth, kernel_size=window, kind=row.kind, extra=row.extra
+            model,
+            row.channels,
+            row.outputs,
+            row.depth,
+            kernel_size=window,
+            kind=row.kind,
+            extra=row.extra,
         )
         return jax.random.normal(data, (row.batch, *shape)), *parameters
 
@@ -114,11 +120,13 @@ def _workload(row: Row, channel_axis: int) -> Workload:
 
 
 def _floor(row: Row) -> Pair:
-    """A forest is bound by its bytes, and a convolution by the words that its walks read on chip."""
+    """A forest is bound by its bytes, and a convolution by the words that it reads on chip."""
     pixels = row.batch * math.prod(row.image)
     if row.size is None:
         leaf = math.prod(row.extra)
-        values = pixels * (row.channels + row.outputs * leaf) + row.outputs * 2**row.depth * (leaf + 2)
+        values = pixels * (row.channels + row.outputs * leaf) + row.outputs * 2**row.depth * (
+            leaf + 2
+        )
         return 4 * values / COPY_BYTES_PER_MS, 8 * values / COPY_BYTES_PER_MS
     # A feature a level and the weight; below level 1, a tree's threshold and ordinal too.
     forward = row.depth + 1 + (2 * max(row.depth - 2, 0) if row.kind == "tree" else 0)

@@ -7,10 +7,10 @@
 
 namespace nb = nanobind;
 
-#define JAX_OPS_EXPORT(name)                          \
-  {                                                   \
-    XLA_FFI_Error* name(XLA_FFI_CallFrame*);          \
-    handlers[#name] = nb::capsule((void*)&name);      \
+#define JAX_OPS_EXPORT(name)                     \
+  {                                              \
+    XLA_FFI_Error* name(XLA_FFI_CallFrame*);     \
+    handlers[#name] = nb::capsule((void*)&name); \
   }
 
 namespace jax_ops {

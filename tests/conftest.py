@@ -1,4 +1,6 @@
+import collections
 import os
+import random
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test workers share one GPU.
 
@@ -11,6 +13,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 from jax_ops._core import extension  # noqa: E402
 from jax_ops.diagnostics import why_no_kernels  # noqa: E402
 from tests import host_kernels  # noqa: E402
+
+SAMPLE = 2
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -27,6 +31,9 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if the kernels cannot run")
     parser.addoption("--large", action="store_true", help="run only the tests on huge arrays")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="run every variant of the conventions suite"
+    )
 
 
 def pytest_configure(config):
@@ -36,10 +43,26 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--require-gpu: {reason}")
 
 
+def surplus_variants(items):
+    """All but a seeded sample of the CPU variants that a conventions test has for one op.
+
+    Each variant is a few compilations. Every op still meets every test, and every route.
+    """
+    variants = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("gpu"):
+            entry = item.callspec.params["entry"]
+            variants[f"{item.originalname} {entry.name}"].append(item)
+    for seed, group in variants.items():
+        yield from random.Random(seed).sample(group, len(group))[SAMPLE:]
+
+
 def pytest_collection_modifyitems(config, items):
     large = config.getoption("--large")
-    others = [item for item in items if bool(item.get_closest_marker("large")) != large]
-    config.hook.pytest_deselected(items=others)
+    others = {item for item in items if bool(item.get_closest_marker("large")) != large}
+    if not config.getoption("--exhaustive"):
+        others.update(surplus_variants(items))
+    config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
     if reason := why_no_kernels():
         for item in items:

@@ -11,15 +11,15 @@
 
 // Defines the handler `name`, which calls `function(stream, ...)` with the buffers and attributes
 // that `binding` lists. Handlers only enqueue work on the stream, so CUDA graphs may hold them.
-#define JAX_OPS_HANDLER(name, function, binding)                                              \
-  XLA_FFI_Error* name(XLA_FFI_CallFrame* frame) {                                             \
-    static auto* handler =                                                                    \
-        ffi::Ffi::Bind()                                                                      \
-            .Ctx<ffi::PlatformStream<cudaStream_t>>() binding                                 \
-            .To([](auto... args) { return guarded(#name, [&] { function(args...); }); },      \
-                {ffi::Traits::kCmdBufferCompatible})                                          \
-            .release();                                                                       \
-    return handler->Call(frame);                                                              \
+#define JAX_OPS_HANDLER(name, function, binding)                                         \
+  XLA_FFI_Error* name(XLA_FFI_CallFrame* frame) {                                        \
+    static auto* handler =                                                               \
+        ffi::Ffi::Bind()                                                                 \
+            .Ctx<ffi::PlatformStream<cudaStream_t>>() binding                            \
+            .To([](auto... args) { return guarded(#name, [&] { function(args...); }); }, \
+                {ffi::Traits::kCmdBufferCompatible})                                     \
+            .release();                                                                  \
+    return handler->Call(frame);                                                         \
   }
 
 namespace jax_ops {

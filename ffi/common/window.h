@@ -40,6 +40,10 @@ struct Window {
     return static_cast<unsigned>(coordinate) < static_cast<unsigned>(input[axis]);
   }
 
+  JAX_OPS_INLINE int64_t flat(Corner at) const {
+    return (int64_t{at.z} * input[1] + at.y) * input[2] + at.x;
+  }
+
   // The offset of one tap in the input plane, or -1 in the padding.
   JAX_OPS_INLINE int64_t offset(Corner corner, int tap) const {
     const int row = by_width.quotient(tap);
@@ -48,25 +52,7 @@ struct Window {
     const int y = corner.y + (row - slab * size[1]) * dilation[1];
     const int x = corner.x + (tap - row * size[2]) * dilation[2];
     const bool inside = within(0, z) && within(1, y) && within(2, x);
-    return inside ? (int64_t{z} * input[1] + y) * input[2] + x : -1;
-  }
-
-  // Calls visit(tap, offset, inside) for every tap, in row-major order.
-  template <typename Visit>
-  JAX_OPS_INLINE void for_each_tap(Corner corner, Visit visit) const {
-    int tap = 0;
-    for (int i = 0; i < size[0]; ++i) {
-      const int z = corner.z + i * dilation[0];
-      for (int j = 0; j < size[1]; ++j) {
-        const int y = corner.y + j * dilation[1];
-        const bool row_inside = within(0, z) && within(1, y);
-        const int64_t row = (int64_t{z} * input[1] + y) * input[2];
-        for (int k = 0; k < size[2]; ++k) {
-          const int x = corner.x + k * dilation[2];
-          visit(tap++, row + x, row_inside && within(2, x));
-        }
-      }
-    }
+    return inside ? flat({z, y, x}) : -1;
   }
 };
 

@@ -5,21 +5,15 @@
 // span of up to 16 values a leaf at a time, so that weights, results and gradients move in runs.
 #pragma once
 
-#include <cstdlib>
 #include "common/sink.cuh"
 #include "hinge/walk.cuh"
 
 namespace jax_ops::hinge::direct {
 
-#ifndef DTHREADS
-#define DTHREADS 256
-#endif
-#ifndef DBLOCKS
-#define DBLOCKS 4
-#endif
-constexpr int kThreads = DTHREADS;
+constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kSpan = 16;
+constexpr int kBand = 64;
 
 // Neighbouring warps share pixels. Output channels go in bands, whose leaves stay in the L2 cache.
 struct Tasks {
@@ -29,7 +23,6 @@ struct Tasks {
 
 template <typename Real>
 Tasks make_tasks(const Problem<Real>& p) {
-  const int kBand = getenv("BAND") ? atoi(getenv("BAND")) : 64;
   const int64_t bands = ceil_div(p.outputs, kBand), tiles = ceil_div(p.pixels(), kWarp);
   const int band = ceil_div(p.outputs, bands);
   return {band, bands, tiles, band * tiles * bands * p.groups};
@@ -65,8 +58,7 @@ __device__ __forceinline__ int64_t plane_of(const Problem<Real>& p, const Task& 
 template <typename Real, typename Tracker>
 __device__ __forceinline__ int walk_one(const Problem<Real>& p, const Task& task, int c,
                                         Tracker& tracker) {
-  const Node<Real>* nodes =
-      p.table[task.group] + (int64_t{task.output} * p.fan_in + c) * p.slots();
+  const Node<Real>* nodes = p.table[task.group] + (int64_t{task.output} * p.fan_in + c) * p.slots();
   const Real* plane = p.x[task.group] + plane_of(p, task, c);
   int leaf = 0;
   for (int level = 0; level < p.depth; ++level) {
@@ -96,7 +88,7 @@ struct Spread {
 };
 
 template <typename Real, int kMaxSpan>
-__global__ void __launch_bounds__(kThreads, DBLOCKS)
+__global__ void __launch_bounds__(kThreads, 4)
     forward_kernel(const __grid_constant__ Problem<Real> p, Grouped<Real> y, Tasks tasks) {
   Task task;
   if (!find_task(p, tasks, task)) return;
@@ -125,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, DBLOCKS)
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads, DBLOCKS)
+__global__ void __launch_bounds__(kThreads, 4)
     backward_kernel(const __grid_constant__ Problem<Real> p,
                     const __grid_constant__ Gradients<Real> d, Tasks tasks, Pass pass) {
   Task task;

@@ -1,4 +1,5 @@
 #include "hinge/direct.cuh"
+#include "hinge/forest_forward.cuh"
 #include "hinge/tiled_forward.cuh"
 
 namespace jax_ops::hinge {
@@ -7,7 +8,8 @@ template <typename Real>
 void forward(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
   if (p.empty()) return;
   pack(p, stream);
-  if (!tiled_forward::try_launch(p, y, stream)) direct::run_forward(p, y, stream);
+  if (tiled_forward::try_launch(p, y, stream) || forest_forward::try_launch(p, y, stream)) return;
+  direct::run_forward(p, y, stream);
 }
 
 template void forward(const Problem<float>&, Grouped<float>, cudaStream_t);

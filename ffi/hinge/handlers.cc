@@ -22,9 +22,11 @@ template <typename Real>
 Problem<Real> parse(const Operands& in, const Buffer& result) {
   const Shape x = shape_of(in.x, 6), weights = shape_of(in.weights, 5);
   const int64_t channels = x[2], outputs = weights[1], fan_in = weights[2], extra = weights[4];
-  require(std::max({channels, outputs, extra}) <= INT_MAX, "too many channels, or too large a leaf");
-  require(channels > 0 && fan_in > 0 && channels % fan_in == 0 && outputs % (channels / fan_in) == 0,
-          "the channels do not split into groups");
+  require(std::max({channels, outputs, extra}) <= INT_MAX,
+          "too many channels, or too large a leaf");
+  require(
+      channels > 0 && fan_in > 0 && channels % fan_in == 0 && outputs % (channels / fan_in) == 0,
+      "the channels do not split into groups");
 
   Problem<Real> p;
   p.groups = shape_of(result, 7)[0];
@@ -85,12 +87,11 @@ void backward(cudaStream_t stream, Buffer x, Buffer thresholds, Buffer ordinals,
       return Sink<Real>{grouped<Real>(name, gradient, p.groups, inner_shape(of)), count,
                         deterministic ? scratch<int64_t>(*sums, used) + start : nullptr};
     };
-    hinge::backward<Real>(
-        p,
-        {grouped<const Real>("cotangent", cotangent, p.groups, result_shape(p)),
-         sink("d_x", *d_x, x), sink("d_thresholds", *d_thresholds, thresholds),
-         sink("d_weights", *d_weights, weights)},
-        deterministic, stream);
+    hinge::backward<Real>(p,
+                          {grouped<const Real>("cotangent", cotangent, p.groups, result_shape(p)),
+                           sink("d_x", *d_x, x), sink("d_thresholds", *d_thresholds, thresholds),
+                           sink("d_weights", *d_weights, weights)},
+                          deterministic, stream);
   });
 }
 

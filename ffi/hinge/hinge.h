@@ -21,13 +21,13 @@ struct alignas(2 * sizeof(Real)) Node {
 
 template <typename Real>
 struct Problem {
-  int64_t groups;     // The leading axis of every array, from `vmap`.
-  int64_t images;     // N
-  int channels;       // C
-  int outputs;        // O
-  int fan_in;         // The input channels of one block of a grouped convolution.
-  int fan_out;        // Its output channels.
-  int extra;          // Values in a leaf.
+  int64_t groups;  // The leading axis of every array, from `vmap`.
+  int64_t images;  // N
+  int channels;    // C
+  int outputs;     // O
+  int fan_in;      // The input channels of one block of a grouped convolution.
+  int fan_out;     // Its output channels.
+  int extra;       // Values in a leaf.
   int depth;
   bool fern;
   bool channels_last;  // The layout of the result and its cotangent.

@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "common/sink.cuh"
+#include "hinge/taps.h"
 #include "hinge/walk.cuh"
 
 namespace jax_ops::hinge::tiled_backward {
@@ -17,10 +18,7 @@ namespace jax_ops::hinge::tiled_backward {
 constexpr int kMaxWarps = 12;
 constexpr int kMinWarps = 2;
 constexpr int kDepthLimit = 9;
-#ifndef WIDE
-#define WIDE 8
-#endif
-constexpr int kWide = WIDE;            // Walks side by side, when there are at least as many trees.
+constexpr int kWide = 8;            // Walks side by side, when there are at least as many trees.
 constexpr int kMaxWarpTiles = 256;  // Bounds the length of a sum, and so its rounding error.
 
 struct Plan {
@@ -41,7 +39,7 @@ JAX_OPS_INLINE int64_t warp_rows(const Problem<Real>& p, int chunk) {
 template <typename Real, bool kFern, int kWalks>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
     kernel(const __grid_constant__ Problem<Real> p, const __grid_constant__ Gradients<Real> d,
-           Plan plan, Pass pass) {
+           const __grid_constant__ Taps window_taps, Plan plan, Pass pass) {
   const int chunk = plan.chunk, slots = p.slots(), leaves = p.leaves(), taps = p.window.taps();
   unsigned block = blockIdx.x;
   const int channel = take_digit(block, p.channels);
@@ -97,15 +95,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
         copy_async(cotangents + i * kWarp + lane, from, i < trees);
       }
     }
+    Taps::Place place = Taps::place(p.window, pixel.corner);
+    place.origin += pixel.input + plane;
     if (pixel.live) {
-      const Real* x = p.x[group] + pixel.input + plane;
-      p.window.for_each_tap(pixel.corner, [&](int tap, int64_t offset, bool inside) {
+      const Real* x = p.x[group] + place.origin;
+      window_taps.for_each(place, [&](int tap, int64_t offset, bool inside) {
         copy_async(features + tap * kWarp + lane, x + offset, inside);
       });
     } else {
       for (int tap = 0; tap < taps; ++tap) features[tap * kWarp + lane] = kNan<Real>;
     }
-    return pixel;
+    return place;
   };
 
   const SharedPointer own_nodes(nodes + lane);
@@ -114,10 +114,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
   const int64_t tiles = ceil_div(p.pixels(), kWarp);
   const int64_t end = tiles * (run + 1) / plan.runs;
   int64_t tile = tiles * run / plan.runs + warp;
-  Pixel next{};
+  Taps::Place next{};
   if (tile < end) next = stage(tile);
   while (tile < end) {
-    const Pixel pixel = next;
+    const Taps::Place place = next;
     await_copies();
     __syncwarp();
     for (int step = 0; step < chunk; step += kWalks) {
@@ -151,9 +151,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
     tile += plan.warps;
     if (tile < end) next = stage(tile);
     if (d.x.wanted()) {
-      p.window.for_each_tap(pixel.corner, [&](int tap, int64_t offset, bool inside) {
+      window_taps.for_each(place, [&](int tap, int64_t offset, bool inside) {
         Real& term = d_features[tap * kWarp + lane];
-        if (inside) add(d.x, pass, group, pixel.input + plane + offset, term);
+        if (inside) add(d.x, pass, group, place.origin + offset, term);
         term = 0;
       });
     }
@@ -164,7 +164,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
   for (int row = warp; row < leaves + slots; row += plan.warps) {
     Real sum = 0;
     for (int w = 0; w < plan.warps; ++w) sum += private_memory[w * warp_pitch + row * kWarp + lane];
-    for (int apart = chunk; apart < kWarp; apart *= 2) sum += __shfl_xor_sync(kAllLanes, sum, apart);
+    for (int apart = chunk; apart < kWarp; apart *= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, apart);
     if (lane >= trees) continue;
     if (row < leaves) {
       if (d.weights.wanted()) add(d.weights, pass, group, tree * leaves + row, sum);
@@ -198,12 +199,14 @@ inline int64_t best_runs(int64_t tiles, int64_t blocks_per_run, int warps, int r
 // Empty if the problem does not suit the kernel.
 template <typename Real>
 std::optional<Plan> make_plan(const Problem<Real>& p) {
-  if (p.extra != 1 || p.depth > kDepthLimit) return std::nullopt;
+  if (p.extra != 1 || p.depth > kDepthLimit || !Taps::fit(p.window)) return std::nullopt;
   Plan plan;
-  // Wider chunks stage the windows less often. Take a narrower one if it saves a fifth of the walks.
+  // Wider chunks stage the windows less often. Take a narrower one if it saves a fifth of the
+  // walks.
   const auto padded = [&](int chunk) { return ceil_div(p.fan_out, chunk) * chunk; };
   plan.chunk = 1 << ceil_log2(std::min(p.fan_out, kWarp));
-  while (plan.chunk > kWide && 5 * padded(plan.chunk / 2) <= 4 * padded(plan.chunk)) plan.chunk /= 2;
+  while (plan.chunk > kWide && 5 * padded(plan.chunk / 2) <= 4 * padded(plan.chunk))
+    plan.chunk /= 2;
 
   const int64_t table_bytes = (p.slots() * sizeof(Node<Real>) + p.leaves() * sizeof(Real)) * kWarp;
   const int64_t warp_bytes = warp_rows(p, plan.chunk) * kWarp * sizeof(Real);
@@ -226,7 +229,7 @@ template <typename Real>
 void run(const Problem<Real>& p, const Gradients<Real>& d, const Plan& plan, Pass pass,
          cudaStream_t stream) {
   launch(kernel_for(p, plan.chunk), plan.blocks, plan.warps * kWarp, plan.shared_bytes, stream, p,
-         d, plan, pass);
+         d, Taps(p.window), plan, pass);
 }
 
 }  // namespace jax_ops::hinge::tiled_backward

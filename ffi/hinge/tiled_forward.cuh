@@ -6,13 +6,11 @@
 // and keeps their sums in registers.
 #pragma once
 
+#include "hinge/taps.h"
 #include "hinge/walk.cuh"
 
 namespace jax_ops::hinge::tiled_forward {
 
-#ifndef FBLOCKS
-#define FBLOCKS 2
-#endif
 constexpr int kThreads = 256;  // Also the pixels of a block: a thread stages one window.
 constexpr int kWalks = 4;      // Pixels of a thread. So many warps share a pixel.
 constexpr int kSums = 8;       // The most trees of a warp.
@@ -20,8 +18,9 @@ constexpr int kDepthLimit = 10;
 constexpr int kResultPitch = kThreads + 1;
 
 template <typename Real, bool kFern>
-__global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? FBLOCKS : 1)
-    kernel(const __grid_constant__ Problem<Real> p, Grouped<Real> y, int chunk) {
+__global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
+    kernel(const __grid_constant__ Problem<Real> p, const __grid_constant__ Taps taps,
+           Grouped<Real> y, int chunk) {
   unsigned block = blockIdx.x;
   const int first_in_fan = take_digit(block, ceil_div(p.fan_out, chunk)) * chunk;
   const int fan = take_digit(block, p.outputs / p.fan_out);
@@ -40,15 +39,17 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? FBLOCKS : 1)
   const int own_first = warp % kWalks * share, own_trees = min(share, trees - own_first);
   const int column = warp / kWalks * kWalks * kWarp + lane;
   const Pixel pixel = locate(p, first_pixel + threadIdx.x);
+  const Taps::Place place = Taps::place(p.window, pixel.corner);
 
   const SharedPointer own_features(features + column);
   const auto feature = [&](int w, int tap) { return own_features[tap * kThreads + w * kWarp]; };
 
   Real sums[kSums][kWalks] = {};
   for (int c = 0; c < p.fan_in; ++c) {
-    const Real* plane = p.x[group] + pixel.input + (fan * p.fan_in + c) * p.window.input_plane();
-    p.window.for_each_tap(pixel.corner, [&](int tap, int64_t offset, bool inside) {
-      copy_async(features + tap * kThreads + threadIdx.x, plane + offset, inside);
+    const Real* origin =
+        p.x[group] + pixel.input + place.origin + (fan * p.fan_in + c) * p.window.input_plane();
+    taps.for_each(place, [&](int tap, int64_t offset, bool inside) {
+      copy_async(features + tap * kThreads + threadIdx.x, origin + offset, inside);
     });
     for (int t = warp; t < trees; t += kThreads / kWarp) {
       const int64_t tree = int64_t{first_output + t} * p.fan_in + c;
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? FBLOCKS : 1)
 // Launches the kernel, or returns false if the problem does not suit it.
 template <typename Real>
 bool try_launch(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
-  if (p.extra != 1 || p.depth > kDepthLimit) return false;
+  if (p.extra != 1 || p.depth > kDepthLimit || !Taps::fit(p.window)) return false;
   const int64_t window_bytes = int64_t{p.window.taps()} * kThreads * sizeof(Real);
   const int64_t tree_bytes = p.slots() * sizeof(Node<Real>) + p.leaves() * sizeof(Real);
   // Two blocks must fit, so that one walks while the other stages.
@@ -124,8 +125,8 @@ bool try_launch(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
   if (blocks > INT_MAX) return false;
   const size_t bytes =
       std::max<size_t>(window_bytes + chunk * tree_bytes, chunk * kResultPitch * sizeof(Real));
-  launch(p.fern ? kernel<Real, true> : kernel<Real, false>, blocks, kThreads, bytes, stream, p, y,
-         chunk);
+  launch(p.fern ? kernel<Real, true> : kernel<Real, false>, blocks, kThreads, bytes, stream, p,
+         Taps(p.window), y, chunk);
   return true;
 }
 

@@ -68,7 +68,9 @@ def lower_twin(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, on_gpu: Cl
     return mlir.lower_fun(call.lowering, multiple_results=True)(ctx, *args)
 
 
-def _lower_for_gpu(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, on_gpu: ClosedJaxpr) -> Any:
+def _lower_for_gpu(
+    ctx: mlir.LoweringRuleContext, *args: Any, call: Call, on_gpu: ClosedJaxpr
+) -> Any:
     if call.implementation == "xla" or (obstacle := extension.obstacle()) is None:
         return mlir.lower_fun(jaxpr_as_fun(on_gpu), multiple_results=True)(ctx, *args)
     if call.implementation == "cuda":
@@ -122,8 +124,8 @@ def _jvp(args: Arrays, tangents: Sequence[Any], *, call: Call, on_gpu: ClosedJax
             _refuse_forward_mode(call=call)
         return _jvp_of(call.lowering, args, tangents)
     if call.implementation == "cuda":
-        # The `custom_vjp` is made here, after `vmap` has had its turn. Made earlier, `grad(vmap(f))`
-        # would build a parameter gradient for each example and then sum them.
+        # The `custom_vjp` is made here, after `vmap` has had its turn. Made earlier,
+        # `grad(vmap(f))` would build a parameter gradient for each example and then sum them.
         marked = [
             reverse_only_p.bind(t, call=call) if w else t
             for t, w in zip(tangents, wanted, strict=True)

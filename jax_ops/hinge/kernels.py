@@ -109,6 +109,8 @@ def backward(options: Options, groups: Sequence[int | None], *args: jax.Array) -
         d_x = problem.restore_x(d_x)
     return tuple(
         gradient.reshape(n, *arg.shape[1:]).astype(arg.dtype)
-        for n, arg, gradient in zip(groups, inputs, (d_x, d_thresholds, d_x, d_weights), strict=True)
+        for n, arg, gradient in zip(
+            groups, inputs, (d_x, d_thresholds, d_x, d_weights), strict=True
+        )
         if n is not None
     )

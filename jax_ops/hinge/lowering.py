@@ -29,7 +29,9 @@ def take(array: jax.Array, index: jax.Array) -> jax.Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def disarm(thresholds: jax.Array, ordinals: jax.Array, features: int) -> tuple[jax.Array, jax.Array]:
+def disarm(
+    thresholds: jax.Array, ordinals: jax.Array, features: int
+) -> tuple[jax.Array, jax.Array]:
     """Gives each node with a bad ordinal a NaN threshold and the ordinal 0."""
     sound = (ordinals >= 0) & (ordinals < features)
     return jnp.where(sound, thresholds, jnp.nan), jnp.where(sound, ordinals, 0)
@@ -37,16 +39,23 @@ def disarm(thresholds: jax.Array, ordinals: jax.Array, features: int) -> tuple[j
 
 def walk(tree: Tree, margin: Callable[[jax.Array], jax.Array]) -> Path:
     """Walks many trees at once, given their margins at an array of nodes."""
-    node = leaf = hinge = jnp.int32(0)
-    for level in range(tree.depth):
-        m = lax.stop_gradient(margin(node))
-        if level == 0:
-            least = jnp.abs(m)
-        hinge = jnp.where(jnp.abs(m) < least, node, hinge)
-        least = jnp.minimum(least, jnp.abs(m))
+
+    def step(state: tuple[jax.Array, ...], level: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
+        node, leaf, hinge, least = state
+        m = lax.stop_gradient(margin(level if tree.fern else node))
+        hinge = jnp.where(jnp.abs(m) < least, level if tree.fern else node, hinge)
         bit = (m > 0).astype(jnp.int32)
-        leaf += bit << level
-        node = node + 1 if tree.fern else 2 * node + 1 + bit
+        return (
+            2 * node + 1 + bit,
+            leaf + (bit << level),
+            hinge,
+            jnp.minimum(least, jnp.abs(m)),
+        ), None
+
+    m = lax.stop_gradient(margin(jnp.int32(0)))
+    bit = (m > 0).astype(jnp.int32)
+    state: tuple[jax.Array, ...] = 1 + bit, bit, jnp.zeros_like(bit), jnp.abs(m)
+    (_, leaf, hinge, least), _ = lax.scan(step, state, jnp.arange(1, tree.depth, dtype=jnp.int32))
     return Path(leaf, hinge, ~jnp.isnan(least))
 
 
@@ -113,7 +122,10 @@ def forest(
 
 def _grid(counts: Sequence[int], steps: Sequence[int], dtype: np.dtype) -> jax.Array:
     """The flat offsets of a regular grid, in row-major order."""
-    axes = (jnp.arange(n, dtype=dtype) * (step if n > 1 else 0) for n, step in zip(counts, steps, strict=True))
+    axes = (
+        jnp.arange(n, dtype=dtype) * (step if n > 1 else 0)
+        for n, step in zip(counts, steps, strict=True)
+    )
     return functools.reduce(lambda a, b: (a[:, None] + b).ravel(), axes)
 
 

@@ -71,7 +71,9 @@ def hinge_conv(
             f"the C = {channels} channels of x with channel_axis={channel_axis}, "
             f"got {thresholds.shape} for x of shape {x.shape}"
         )
-    window = Window.over(x.shape[1:-1] if last else x.shape[2:], kernel_size, stride, padding, dilation)
+    window = Window.over(
+        x.shape[1:-1] if last else x.shape[2:], kernel_size, stride, padding, dilation
+    )
 
     extra = numbered("extra", weights.ndim - 3)
     nodes = ("output", "fan_in", "node")

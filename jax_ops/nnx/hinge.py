@@ -131,7 +131,9 @@ class HingeConv(_HingeLayer):
         self.padding = padding
         self.kernel_dilation = kernel_dilation
         self.feature_group_count = feature_group_count
-        super().__init__(in_features, out_features, depth, kind=kind, extra=extra, rngs=rngs, **options)
+        super().__init__(
+            in_features, out_features, depth, kind=kind, extra=extra, rngs=rngs, **options
+        )
 
     def _window(self) -> tuple[Sequence[int] | None, int]:
         return layers.window_of(self.kernel_size), self.feature_group_count

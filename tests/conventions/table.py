@@ -16,6 +16,7 @@ from tests.oracles import hinge
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    name: str
     op: Callable  # (*arrays, implementation) -> one array
     make: Callable  # (seed, batch, dtype) -> arrays
     oracle: Callable  # (*arrays, cotangent) -> result, gradients of the floating arrays
@@ -38,12 +39,13 @@ class Entry:
         return self.oracle(*map(np.asarray, arrays), cotangent=np.asarray(cotangent))
 
 
-def _hinge(op, oracle, shape, count, features, extra, **options):
+def _hinge(name, op, oracle, shape, count, features, extra, **options):
     def make(seed, batch, dtype):
         parameters = trees(seed, count, 3, features, kind=options["kind"], extra=extra, dtype=dtype)
         return normal(seed + 1000, (batch, *shape), dtype), *parameters
 
     return Entry(
+        name=name,
         op=functools.partial(op, **options),
         make=make,
         oracle=functools.partial(oracle, **options),
@@ -56,8 +58,9 @@ def _hinge(op, oracle, shape, count, features, extra, **options):
 
 _WINDOW = {"stride": (1, 2), "padding": ((1, 0), (1, 1)), "dilation": (1, 1)}
 
-TABLE = {
-    "hinge_conv": _hinge(
+TABLE = [
+    _hinge(
+        "hinge_conv",
         functools.partial(jax_ops.hinge_conv, kernel_size=(2, 3)),
         functools.partial(hinge.conv, size=(2, 3)),
         shape=(4, 5, 2),
@@ -67,9 +70,16 @@ TABLE = {
         kind="tree",
         **_WINDOW,
     ),
-    "hinge_forest": _hinge(
-        jax_ops.hinge_forest, hinge.forest, shape=(6,), count=(4,), features=6, extra=(2,), kind="fern"
+    _hinge(
+        "hinge_forest",
+        jax_ops.hinge_forest,
+        hinge.forest,
+        shape=(6,),
+        count=(4,),
+        features=6,
+        extra=(2,),
+        kind="fern",
     ),
-}
+]
 
-every_op = pytest.mark.parametrize("entry", TABLE.values(), ids=TABLE)
+every_op = pytest.mark.parametrize("entry", TABLE, ids=lambda entry: entry.name)

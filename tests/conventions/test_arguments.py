@@ -56,7 +56,9 @@ def test_numpy_arrays_are_converted_as_jax_does(entry, implementation):
 
 def test_empty_batch(entry, route):
     arrays = entry.arrays(batch=0)
-    result, gradients = jax.jit(with_gradients(entry.using(route)))(entry.cotangent(arrays), *arrays)
+    result, gradients = jax.jit(with_gradients(entry.using(route)))(
+        entry.cotangent(arrays), *arrays
+    )
     assert result.shape == (0, *entry.cotangent(entry.arrays()).shape[1:])
     assert_equal(gradients, [np.zeros_like(arrays[i]) for i in floats(arrays)])
 

@@ -44,7 +44,10 @@ def test_vmap_is_one_call_in_each_pass(entry, implementation):
     arrays = entry.arrays()
     axes = tuple(0 if batched else None for batched in entry.batched)
     op = jax.vmap(jax.vmap(entry.using(implementation), axes), axes)
-    stacked = [np.tile(a, (2, 3, *[1] * a.ndim)) if b else a for a, b in zip(arrays, entry.batched, strict=True)]
+    stacked = [
+        np.tile(a, (2, 3, *[1] * a.ndim)) if b else a
+        for a, b in zip(arrays, entry.batched, strict=True)
+    ]
     step = with_gradients(op), jax.eval_shape(op, *stacked), *stacked
     assert kernel_calls(*step) == sorted(entry.kernels)
     # The parameters' gradients leave the kernel summed, not once for each example.

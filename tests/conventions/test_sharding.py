@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from tests.conventions.table import every_op
 from tests.helpers import assert_close, floats, with_gradients
 
-pytestmark = every_op
+pytestmark = [every_op, pytest.mark.sampled]
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 each_axis_type = pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 
@@ -84,14 +84,20 @@ def test_uneven_shards_are_summed_right(entry, route):
     cotangent = entry.cotangent(arrays)
 
     def op(*arrays):
-        return entry.using(route)(*map(jax.lax.with_sharding_constraint, arrays, batch_specs(entry)))
+        return entry.using(route)(
+            *map(jax.lax.with_sharding_constraint, arrays, batch_specs(entry))
+        )
 
-    got, _ = run(with_gradients(op), make_mesh(AUTO), [P()] * (len(arrays) + 1), (cotangent, *arrays))
+    got, _ = run(
+        with_gradients(op), make_mesh(AUTO), [P()] * (len(arrays) + 1), (cotangent, *arrays)
+    )
     assert_close(got, entry.expected(cotangent, *arrays))
 
 
 @pytest.mark.parametrize(
-    "types", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=["auto", "explicit", "mixed"]
+    "types",
+    [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)],
+    ids=["auto", "explicit", "mixed"],
 )
 @pytest.mark.parametrize(
     "spec_for",

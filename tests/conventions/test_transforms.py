@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 from tests.conventions.table import every_op
 from tests.helpers import assert_close, floats, of_floats, with_gradients
 
-pytestmark = every_op
+pytestmark = [every_op, pytest.mark.sampled]
 
 
 def stack(trees):
@@ -71,12 +71,16 @@ def test_vmap_outside_grad_gives_gradients_per_example(entry, route):
     cotangent = entry.cotangent(entry.arrays())
     for mapped in choices(entry):
         sets, arrays, axes = examples(entry, mapped)
-        got = jax.jit(jax.vmap(with_gradients(entry.using(route)), (None, *axes)))(cotangent, *arrays)
+        got = jax.jit(jax.vmap(with_gradients(entry.using(route)), (None, *axes)))(
+            cotangent, *arrays
+        )
         assert_close(got, stack([entry.expected(cotangent, *s) for s in sets]))
 
 
 def summed_where_shared(entry, cotangents, sets, mapped):
-    results, gradients = stack([entry.expected(c, *s) for c, s in zip(cotangents, sets, strict=True)])
+    results, gradients = stack(
+        [entry.expected(c, *s) for c, s in zip(cotangents, sets, strict=True)]
+    )
     pairs = zip(gradients, floats(sets[0]), strict=True)
     return results, [g if mapped[i] else g.sum(0) for g, i in pairs]
 
@@ -94,7 +98,9 @@ def test_nested_vmap_over_different_arguments(entry, route, order):
     """The outer axis maps one argument, and the inner another along its last axis."""
     outer, inner = (position % len(entry.names) for position in order)
     base = entry.arrays()
-    outers, inners = ([entry.arrays(s + 1)[i] for s in range(n)] for i, n in ((outer, 2), (inner, 3)))
+    outers, inners = (
+        [entry.arrays(s + 1)[i] for s in range(n)] for i, n in ((outer, 2), (inner, 3))
+    )
     cotangent = entry.cotangent(base)
 
     def placed(a, b):
@@ -102,7 +108,9 @@ def test_nested_vmap_over_different_arguments(entry, route, order):
 
     def nested(function):
         for position, axis in ((inner, -1), (outer, 0)):
-            function = jax.vmap(function, [axis if i == position else None for i in range(len(base))])
+            function = jax.vmap(
+                function, [axis if i == position else None for i in range(len(base))]
+            )
         return function
 
     arrays = placed(np.stack(outers), np.stack(inners, -1))

@@ -12,7 +12,9 @@ import jax_ops
 from jax_ops import diagnostics
 from jax_ops._core import extension
 
-MODULES = [m.name for m in pkgutil.walk_packages(jax_ops.__path__, "jax_ops.") if "__" not in m.name]
+MODULES = [
+    m.name for m in pkgutil.walk_packages(jax_ops.__path__, "jax_ops.") if "__" not in m.name
+]
 
 
 def python(*args):
@@ -21,7 +23,9 @@ def python(*args):
 
 
 def test_import_leaves_flax_and_the_backends_alone():
-    code = "import sys, jax_ops, jax._src.xla_bridge as b; print('flax' in sys.modules, b._backends)"
+    code = (
+        "import sys, jax_ops, jax._src.xla_bridge as b; print('flax' in sys.modules, b._backends)"
+    )
     assert python("-c", code).strip() == "False {}"
 
 

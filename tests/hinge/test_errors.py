@@ -25,8 +25,16 @@ CONV = {
         ({"x": normal(0, (1, 5, 5, 6))}, ValueError, "groups divides both"),
         ({"x": normal(0, (1, 5, 5, 0))}, ValueError, "channels of x"),
         ({"ordinals": ORDINALS[:3]}, ValueError, r"ordinals must.*\(4, 2, 7\), got \(3, 2, 7\)"),
-        ({"weights": WEIGHTS[..., :7]}, ValueError, r"weights must have shape \(4, 2, 8, \*extra\)"),
-        ({"thresholds": THRESHOLDS[..., :6], "ordinals": ORDINALS[..., :6]}, ValueError, "got 6 nodes"),
+        (
+            {"weights": WEIGHTS[..., :7]},
+            ValueError,
+            r"weights must have shape \(4, 2, 8, \*extra\)",
+        ),
+        (
+            {"thresholds": THRESHOLDS[..., :6], "ordinals": ORDINALS[..., :6]},
+            ValueError,
+            "got 6 nodes",
+        ),
         ({"kind": "fern"}, ValueError, r"weights must have shape \(4, 2, 128"),
         ({"kind": "bush"}, ValueError, "kind must be one of 'tree', 'fern', got 'bush'"),
         ({"kernel_size": 6}, ValueError, r"kernel_size \(6, 6\).*only \(5, 5\)"),
@@ -56,7 +64,9 @@ def test_forest():
     with pytest.raises(ValueError, match=r"thresholds must have shape \(O, nodes\)"):
         jax_ops.hinge_forest(np.ones(5), THRESHOLDS, ORDINALS, WEIGHTS)
     with pytest.raises(ValueError, match="depth from 1 to 24"):
-        jax_ops.hinge_forest(np.ones(5), np.ones((1, 25)), np.ones((1, 25), int), np.ones(1), kind="fern")
+        jax_ops.hinge_forest(
+            np.ones(5), np.ones((1, 25)), np.ones((1, 25), int), np.ones(1), kind="fern"
+        )
 
 
 def test_traced_option():

@@ -16,8 +16,22 @@ pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
 @pytest.mark.parametrize(
     ("channels", "outputs", "extra", "stride", "channel_axis"),
-    [(1, 64, (), 1, -1), (1, 64, (), 1, 1), (1, 8, (8,), 1, -1), (64, 2, (), 8, 1), (64, 1, (2,), 8, 1)],
-    ids=["tiled-result", "tiled-result-planar", "direct-result", "tiled-input", "direct-input"],
+    [
+        (1, 64, (), 1, -1),
+        (1, 64, (), 1, 1),
+        (1, 8, (8,), 1, -1),
+        (1, 8, (8,), 1, 1),
+        (64, 2, (), 8, 1),
+        (64, 1, (2,), 8, 1),
+    ],
+    ids=[
+        "tiled-result",
+        "tiled-result-planar",
+        "forest-result",
+        "direct-result",
+        "tiled-input",
+        "direct-input",
+    ],
 )
 def test_conv(channels, outputs, extra, stride, channel_axis):
     few = np.moveaxis(normal(0, (3, 32, 32, channels)), -1, channel_axis)

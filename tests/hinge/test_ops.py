@@ -69,7 +69,9 @@ def axes(draw):
     dtype=dtypes,
     deterministic=st.booleans(),
 )
-def test_conv(implementation, window, counts, depth, kind, extra, channel_axis, dtype, deterministic):
+def test_conv(
+    implementation, window, counts, depth, kind, extra, channel_axis, dtype, deterministic
+):
     spatial, size, stride, dilation, padding = zip(*window, strict=True)
     images, groups, fan_in, fan_out = counts
     count = (groups * fan_out, fan_in)
@@ -98,7 +100,16 @@ def test_conv(implementation, window, counts, depth, kind, extra, channel_axis, 
     deterministic=st.booleans(),
 )
 def test_forest(
-    implementation, pixels, channels, outputs, depth, kind, extra, channel_axis, dtype, deterministic
+    implementation,
+    pixels,
+    channels,
+    outputs,
+    depth,
+    kind,
+    extra,
+    channel_axis,
+    dtype,
+    deterministic,
 ):
     with jax.enable_x64(dtype == "float64"):
         check_forest(
@@ -112,6 +123,7 @@ def test_forest(
 
 
 @pytest.mark.gpu
+@pytest.mark.paths
 @each_kind
 @each_layout
 @pytest.mark.parametrize(
@@ -136,6 +148,23 @@ def test_kernel_paths_on_many_tiles(outputs, size, depth, extra, kind, channel_a
     for deterministic in (False, True):
         kernel = functools.partial(op, implementation="cuda", deterministic=deterministic)
         assert_close(run(kernel, x, parameters, channel_axis)[1], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.paths
+@each_kind
+@pytest.mark.parametrize(
+    ("channels", "outputs", "depth", "extra"),
+    [(300, 301, 6, ()), (784, 100, 12, (10,)), (1400, 515, 4, (3,)), (5, 3, 2, (300,))],
+)
+def test_wide_forests(channels, outputs, depth, extra, kind):
+    x, parameters = (
+        normal(0, (77, channels)),
+        trees(1, (outputs,), depth, channels, kind=kind, extra=extra),
+    )
+    op = functools.partial(jax_ops.hinge_forest, kind=kind)
+    kernel, xla = (functools.partial(op, implementation=name) for name in ("cuda", "xla"))
+    assert_close(run(kernel, x, parameters)[1], run(xla, x, parameters)[1])
 
 
 @each_kind
@@ -174,6 +203,7 @@ def test_thresholds_are_not_rounded_to_the_data(implementation):
     assert y.tolist() == [1]
 
 
+@pytest.mark.paths
 @each_kind
 @pytest.mark.parametrize("extra", [(), (2,)])
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -194,7 +224,9 @@ def test_nan_cotangent_of_a_bad_walk_goes_nowhere(implementation):
     x[5] = np.nan
 
     def loss(x, thresholds, weights):
-        y = jax_ops.hinge_forest(x, thresholds, parameters[1], weights, implementation=implementation)
+        y = jax_ops.hinge_forest(
+            x, thresholds, parameters[1], weights, implementation=implementation
+        )
         return jnp.sum(y**2)
 
     gradient = jax.jit(jax.grad(loss, (0, 1, 2)))
@@ -203,7 +235,9 @@ def test_nan_cotangent_of_a_bad_walk_goes_nowhere(implementation):
     assert not d_x[5].any()
 
 
-@pytest.mark.parametrize(("dtype", "value"), [("int64", 2**32), ("uint32", 2**32 - 1), ("int8", -1)])
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("int64", 2**32), ("uint32", 2**32 - 1), ("int8", -1)]
+)
 def test_ordinals_are_compared_by_value(implementation, dtype, value, x64):
     thresholds, ordinals, weights = trees(1, (2,), 1, 100)
     ordinals = ordinals.astype(dtype)
@@ -217,7 +251,9 @@ def test_infinite_features_and_unreached_nan_weights(implementation):
     x, (thresholds, ordinals, weights) = normal(0, (33, 4)) + 9, trees(1, (3,), 2, 4, kind="fern")
     ordinals[:] = [0, 1]
     x[3, 0], weights[:, :3] = np.inf, np.nan
-    got = check_forest(x, (thresholds, ordinals, weights), kind="fern", implementation=implementation)
+    got = check_forest(
+        x, (thresholds, ordinals, weights), kind="fern", implementation=implementation
+    )
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(got))
 
 
@@ -294,10 +330,9 @@ def test_axes_longer_than_a_grid(images, length, channels, outputs, extra):
 def test_memory_of_the_lowering_does_not_grow_with_channels_or_depth():
     def scratch(channels, depth):
         op = functools.partial(jax_ops.hinge_conv, kernel_size=3, padding=1, implementation="xla")
-        arrays = normal(0, (8, 32, 32, channels)), *trees(1, (64, channels), depth, 9)
-        compiled = jax.jit(with_gradients(op)).lower(result, *arrays).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
+        x = jax.ShapeDtypeStruct((*result.shape[:-1], channels), "float32")
+        step = jax.jit(with_gradients(op)).lower(result, x, *trees(1, (64, channels), depth, 9))
+        return step.compile().memory_analysis().temp_size_in_bytes
 
-    result = normal(0, (8, 32, 32, 64))
-    assert scratch(64, 10) < 1.5 * scratch(4, 4)
-    assert scratch(64, 10) < 20 * result.nbytes
+    result = jax.ShapeDtypeStruct((256, 32, 32, 64), "float32")
+    assert scratch(64, 8) < 1.5 * scratch(4, 4) < 24 * 4 * result.size

@@ -15,7 +15,9 @@ KEY = jax.random.key(0)
 
 
 def test_init_distributions():
-    thresholds, ordinals, weights = hinge.init(KEY, 6, 40, 6, kernel_size=(3, 2), groups=2, extra=(2,))
+    thresholds, ordinals, weights = hinge.init(
+        KEY, 6, 40, 6, kernel_size=(3, 2), groups=2, extra=(2,)
+    )
     assert (thresholds.shape, ordinals.shape) == ((40, 3, 63),) * 2
     assert weights.shape == (40, 3, 64, 2)
     assert -3 <= thresholds.min() < -2.9 < 2.9 < thresholds.max() <= 3

@@ -65,7 +65,17 @@ def forest(x, thresholds, ordinals, weights, *, kind="tree", cotangent=None):
 
 
 def conv(
-    x, thresholds, ordinals, weights, size, *, stride, padding, dilation, kind="tree", cotangent=None
+    x,
+    thresholds,
+    ordinals,
+    weights,
+    size,
+    *,
+    stride,
+    padding,
+    dilation,
+    kind="tree",
+    cotangent=None,
 ):
     """The same for a convolution. Each window option has one entry an axis."""
     images, *spatial, channels = x.shape

@@ -1,0 +1,65 @@
+// A small window as a table, so that visiting a tap takes one addition and one bit test.
+#pragma once
+
+#include "common/window.h"
+
+namespace jax_ops::hinge {
+
+// Each position along each axis of the window has one of 64 bits.
+class Taps {
+ public:
+  static constexpr int kLimit = 128;
+
+  // One window's place in the plane, and the bits of its positions that lie in the padding.
+  struct Place {
+    int64_t origin;
+    uint64_t outside;
+  };
+
+  static bool fit(const Window& w) {
+    return w.taps() <= kLimit && w.size[0] + w.size[1] + w.size[2] <= 64;
+  }
+
+  explicit Taps(const Window& w) : count_(w.taps()) {
+    for (int tap = 0; tap < count_; ++tap) {
+      const int z = tap / w.size[2] / w.size[1], y = tap / w.size[2] % w.size[1];
+      const int x = tap % w.size[2];
+      const uint64_t one = 1;
+      entries_[tap] = {w.flat({z * w.dilation[0], y * w.dilation[1], x * w.dilation[2]}),
+                       one << z | one << (w.size[0] + y) | one << (w.size[0] + w.size[1] + x)};
+    }
+  }
+
+  static __device__ __forceinline__ Place place(const Window& w, Corner corner) {
+    const int first[3] = {corner.z, corner.y, corner.x};
+    uint64_t outside = 0;
+#pragma unroll
+    for (int a = 2; a >= 0; --a) {
+#pragma unroll 1
+      for (int i = w.size[a] - 1; i >= 0; --i) {
+        outside = 2 * outside + !w.within(a, first[a] + i * w.dilation[a]);
+      }
+    }
+    return {w.flat(corner), outside};
+  }
+
+  // Calls visit(tap, offset from the origin, inside) for every tap, in row-major order.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each(Place place, Visit visit) const {
+#pragma unroll 4
+    for (int tap = 0; tap < count_; ++tap) {
+      visit(tap, entries_[tap].offset, !(entries_[tap].bits & place.outside));
+    }
+  }
+
+ private:
+  struct Entry {
+    int64_t offset;
+    uint64_t bits;
+  };
+
+  Entry entries_[kLimit];
+  int count_;
+};
+
+}  // namespace jax_ops::hinge

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Runs every kernel under compute-sanitizer's three tools at once. Arguments go to pytest.
+set -u
+cd "$(dirname "$0")/.."
+# One allocation for each buffer, so that an access past its end is seen.
+export XLA_PYTHON_CLIENT_ALLOCATOR=platform
+
+sanitize() {
+  local tool=$1 filter=(--kernel-name kns=jax_ops)
+  shift
+  # initcheck has to see what XLA's kernels write.
+  [ "$tool" = initcheck ] && filter=()
+  compute-sanitizer --tool "$tool" "${filter[@]}" --target-processes all --error-exitcode 1 \
+    --report-api-errors no --print-limit 20 \
+    "${PYTHON:-python}" -m pytest -q -n 5 --require-gpu -m 'gpu and paths' "$@" 2>&1 |
+    sed "s/^/$tool: /"
+  return "${PIPESTATUS[0]}"
+}
+
+jobs=()
+for tool in memcheck racecheck initcheck; do
+  sanitize "$tool" "$@" &
+  jobs+=($!)
+done
+status=0
+for job in "${jobs[@]}"; do wait "$job" || status=1; done
+exit "$status"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every kernel under compute-sanitizer's three tools at once. Arguments go to pytest.
+# Runs every kernel under compute-sanitizer's three tools at once. Arguments choose families.
 set -u
 cd "$(dirname "$0")/.."
 # One allocation for each buffer, so that an access past its end is seen.
@@ -10,10 +10,9 @@ sanitize() {
   shift
   # initcheck has to see what XLA's kernels write.
   [ "$tool" = initcheck ] && filter=()
-  compute-sanitizer --tool "$tool" "${filter[@]}" --target-processes all --error-exitcode 1 \
+  compute-sanitizer --tool "$tool" "${filter[@]}" --target-processes application-only --error-exitcode 1 \
     --report-api-errors no --print-limit 20 \
-    "${PYTHON:-python}" -m pytest -q -n 5 --require-gpu -m 'gpu and paths' "$@" 2>&1 |
-    sed "s/^/$tool: /"
+    "${PYTHON:-python}" -m tests.paths "$@" 2>&1 | sed -u "s/^/$tool: /"
   return "${PIPESTATUS[0]}"
 }
 

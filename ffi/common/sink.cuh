@@ -46,13 +46,15 @@ __device__ __noinline__ void add_fixed(int64_t* sum, Real term, Real peak, int f
 }
 
 template <typename Real>
-__global__ void finish(Sink<Real> sink) {
+__global__ void finish(Sink<Real> sink, bool reproducible) {
   using Limits = cuda::std::numeric_limits<Real>;
   const int64_t i = thread_index();
   if (i >= sink.count) return;
   const int64_t sum = sink.sums[i];
   Real& value = sink.values.data[i];
-  if (isfinite(value)) {
+  if (!reproducible) {
+    value = __longlong_as_double(sum);
+  } else if (isfinite(value)) {
     value = scalbn(static_cast<Real>(sum), -shift_for(value, sink.fraction_bits));
   } else {
     value = sum == kPlusInfinity    ? Limits::infinity()
@@ -69,7 +71,9 @@ __device__ __forceinline__ void add(const Sink<Real>& sink, Pass pass, int64_t g
   if (term == 0) return;
   index += group * sink.values.stride;
   Real* value = sink.values.data + index;
-  if (pass == Pass::kFloat) {
+  if (pass == Pass::kFloat && sink.in_double) {
+    atomicAdd(reinterpret_cast<double*>(sink.sums + index), double{term});
+  } else if (pass == Pass::kFloat) {
     atomicAdd(value, term);
   } else if (pass == Pass::kPeak) {
     sink_detail::raise_peak(value, term);
@@ -85,12 +89,17 @@ void accumulate(std::initializer_list<Sink<Real>> sinks, bool reproducible, cuda
   for (const auto& sink : sinks) {
     if (!sink.wanted()) continue;
     check(cudaMemsetAsync(sink.values.data, 0, sink.count * sizeof(Real), stream));
-    if (reproducible) check(cudaMemsetAsync(sink.sums, 0, sink.count * sizeof(int64_t), stream));
+    if (reproducible || sink.in_double) {
+      check(cudaMemsetAsync(sink.sums, 0, sink.count * sizeof(int64_t), stream));
+    }
   }
-  if (!reproducible) return run(Pass::kFloat);
-  run(Pass::kPeak);
-  run(Pass::kFixed);
-  for (const auto& sink : sinks) launch_over(sink_detail::finish<Real>, sink.count, stream, sink);
+  if (reproducible) run(Pass::kPeak);
+  run(reproducible ? Pass::kFixed : Pass::kFloat);
+  for (const auto& sink : sinks) {
+    if (reproducible || sink.in_double) {
+      launch_over(sink_detail::finish<Real>, sink.count, stream, sink, reproducible);
+    }
+  }
 }
 
 }  // namespace jax_ops

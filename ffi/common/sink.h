@@ -9,14 +9,17 @@ template <typename Real>
 struct Sink {
   Grouped<Real> values;  // `data` is null when the output is not wanted.
   int64_t count;         // Elements in all groups together.
-  int64_t* sums;         // Scratch space of `count` elements, for reproducible sums alone.
+  int64_t* sums;         // Scratch space of `count` elements. Only fast, short sums do without.
   int fraction_bits;     // What a 64-bit sum has left beside the headroom for its terms.
+  bool in_double;        // A fast sum that is too long for float32 keeps doubles in `sums`.
 
   JAX_OPS_INLINE bool wanted() const { return values.data != nullptr; }
 
   // States the most terms that one group adds to one element.
   void expect_terms(int64_t terms, int64_t groups) {
-    fraction_bits = 62 - ceil_log2(terms * (values.stride ? 1 : groups));
+    const int bits = ceil_log2(terms * (values.stride ? 1 : groups));
+    fraction_bits = 62 - bits;
+    in_double = sizeof(Real) < sizeof(double) && sums != nullptr && bits > 16;
   }
 };
 

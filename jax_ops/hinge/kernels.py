@@ -96,7 +96,8 @@ def backward(options: Options, groups: Sequence[int | None], *args: jax.Array) -
         jax.ShapeDtypeStruct((0,) if n is None else (n, *operand.shape[1:]), problem.real)
         for n, operand in compress(zip(groups, problem.operands, strict=True), floating)
     ]
-    sums = extension.scratch(8 * sum(t.size for t in types) if options.deterministic else 0)
+    # 64-bit sums: for reproducible gradients, and for those of parameters over very many pixels.
+    sums = extension.scratch(8 * sum(t.size for t in types[0 if options.deterministic else 1 :]))
     d_x, d_thresholds, d_weights, _, _ = extension.call(
         "hinge_backward",
         (*types, problem.table, sums),

@@ -59,9 +59,7 @@ def test_conv(channels, outputs, extra, stride, channel_axis):
 
     got, *got_sums = gradients(cotangent, few, *parameters)
     assert_close([got[0], got[repeats // 2], got[-1]], [d_x] * 3)
-    for total, once in zip(got_sums, sums, strict=True):
-        # Each is a float32 sum of up to a million terms.
-        np.testing.assert_allclose(total / repeats, once, atol=2e-3 * np.abs(once).max())
+    assert_close([total / repeats for total in got_sums], sums)
 
 
 def test_forest_with_a_huge_input():

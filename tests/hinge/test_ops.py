@@ -15,7 +15,6 @@ from tests.hinge.data import trees
 from tests.oracles import hinge as oracle
 
 each_kind = pytest.mark.parametrize("kind", ["tree", "fern"])
-each_layout = pytest.mark.parametrize("channel_axis", [-1, 1])
 kinds, layouts = st.sampled_from(["tree", "fern"]), st.sampled_from([-1, 1])
 dtypes = st.sampled_from(["float32", "bfloat16", "float16", "float64"])
 extras = st.sampled_from([(), (), (), (1,), (3,), (2, 2), (19,)])
@@ -122,51 +121,6 @@ def test_forest(
         )
 
 
-@pytest.mark.gpu
-@pytest.mark.paths
-@each_kind
-@each_layout
-@pytest.mark.parametrize(
-    ("outputs", "size", "depth", "extra"),
-    [
-        (1, 3, 4, ()),  # Tiled, with 32 copies of one tree.
-        (3, 3, 4, ()),
-        (16, 3, 5, ()),
-        (37, 3, 6, ()),  # Several chunks of trees, the last one short.
-        (64, 5, 7, ()),  # Few warps fit.
-        (6, 3, 10, ()),  # Tiled forward, direct backward.
-        (5, 19, 3, ()),  # A window that fits in no shared memory.
-        (70, 3, 4, (3,)),  # Direct, with two bands of outputs.
-        (3, 3, 4, (5, 7)),  # Several spans of a leaf.
-    ],
-)
-def test_kernel_paths_on_many_tiles(outputs, size, depth, extra, kind, channel_axis):
-    x = normal(0, (5, 23, 19, 4))
-    parameters = trees(1, (2 * outputs, 2), depth, size * size, kind=kind, extra=extra)
-    op = functools.partial(jax_ops.hinge_conv, kernel_size=size, padding="SAME", kind=kind)
-    _, expected = run(functools.partial(op, implementation="xla"), x, parameters)
-    for deterministic in (False, True):
-        kernel = functools.partial(op, implementation="cuda", deterministic=deterministic)
-        assert_close(run(kernel, x, parameters, channel_axis)[1], expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.paths
-@each_kind
-@pytest.mark.parametrize(
-    ("channels", "outputs", "depth", "extra"),
-    [(300, 301, 6, ()), (784, 100, 12, (10,)), (1400, 515, 4, (3,)), (5, 3, 2, (300,))],
-)
-def test_wide_forests(channels, outputs, depth, extra, kind):
-    x, parameters = (
-        normal(0, (77, channels)),
-        trees(1, (outputs,), depth, channels, kind=kind, extra=extra),
-    )
-    op = functools.partial(jax_ops.hinge_forest, kind=kind)
-    kernel, xla = (functools.partial(op, implementation=name) for name in ("cuda", "xla"))
-    assert_close(run(kernel, x, parameters)[1], run(xla, x, parameters)[1])
-
-
 @each_kind
 @pytest.mark.parametrize("depth", [1, 11, 16])
 def test_depth(implementation, kind, depth):
@@ -203,7 +157,6 @@ def test_thresholds_are_not_rounded_to_the_data(implementation):
     assert y.tolist() == [1]
 
 
-@pytest.mark.paths
 @each_kind
 @pytest.mark.parametrize("extra", [(), (2,)])
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -273,6 +226,17 @@ def test_each_tree_is_accurate_whatever_the_others_cotangents(implementation, ex
     assert_close(got[0], expected[0])
     for tree in range(6):
         assert_close([g[tree] for g in got[1:]], [g[tree] for g in expected[1:]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("extra", [(), (2,)])
+def test_sums_over_millions_of_pixels_stay_accurate(extra):
+    x, parameters, count = normal(0, (1, 4)), trees(1, (2,), 2, 4, extra=extra), 3_000_000
+    cotangent = normal(2, (1, 2, *extra))
+    _, (_, *once) = oracle.forest(x, *parameters, cotangent=cotangent)
+    many = np.repeat(x, count, 0), parameters, -1, np.repeat(cotangent, count, 0)
+    _, (_, (_, *sums)) = run(jax_ops.hinge_forest, *many)
+    assert_close([total / count for total in sums], once)
 
 
 @pytest.mark.gpu

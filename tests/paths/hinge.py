@@ -1,0 +1,47 @@
+import functools
+import itertools
+
+import numpy as np
+
+import jax_ops
+from tests.helpers import normal
+from tests.hinge.data import trees
+from tests.paths.case import Case
+
+# Outputs of a group, window size, depth and extra axes.
+CONVOLUTIONS = [
+    (1, 3, 4, ()),  # Tiled, with 32 copies of one tree.
+    (3, 3, 4, ()),
+    (16, 3, 5, ()),
+    (37, 3, 6, ()),  # Several chunks of trees, the last one short.
+    (64, 5, 7, ()),  # Few warps fit.
+    (6, 3, 10, ()),  # Tiled forward, direct backward.
+    (5, 19, 3, ()),  # A window that fits in no shared memory.
+    (35, 3, 4, (3,)),  # Direct, with two bands of outputs.
+    (3, 3, 4, (5, 7)),  # Several spans of a leaf.
+]
+# Channels, trees, depth and extra axes.
+FORESTS = [(300, 301, 6, ()), (784, 100, 12, (10,)), (1400, 515, 4, (3,)), (5, 3, 2, (300,))]
+
+
+def arrays(shape, channel_axis, count, depth, features, **options):
+    thresholds, ordinals, weights = trees(1, count, depth, features, **options)
+    ordinals.flat[1], ordinals.flat[-1] = -1, 2**31 - 1
+    return np.moveaxis(normal(0, shape), -1, channel_axis), thresholds, ordinals, weights
+
+
+def cases():
+    variants = ("tree", -1, False), ("fern", 1, False), ("tree", 1, True), ("fern", -1, True)
+    for row, (kind, axis, deterministic) in itertools.product(CONVOLUTIONS + FORESTS, variants):
+        options = {"kind": kind, "channel_axis": axis, "deterministic": deterministic}
+        first, second, depth, extra = row
+        if row in FORESTS:
+            op, sizes = jax_ops.hinge_forest, ((77, first), axis, (second,), depth, first)
+        else:
+            op = functools.partial(jax_ops.hinge_conv, kernel_size=second, padding="SAME")
+            sizes = (3, 13, 19, 4), axis, (2 * first, 2), depth, second**2
+        yield Case(
+            f"hinge {row} {kind} {axis} {deterministic}",
+            functools.partial(op, **options),
+            functools.partial(arrays, *sizes, kind=kind, extra=extra),
+        )

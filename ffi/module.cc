@@ -19,6 +19,9 @@ static nb::dict handler_table() {
   nb::dict handlers;
   JAX_OPS_EXPORT(hinge_forward);
   JAX_OPS_EXPORT(hinge_backward);
+  JAX_OPS_EXPORT(softmax_forward);
+  JAX_OPS_EXPORT(softmax_backward);
+  JAX_OPS_EXPORT(cross_entropy);
   return handlers;
 }
 

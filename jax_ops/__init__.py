@@ -3,6 +3,15 @@
 # A family's package never has the name of a public function, which would shadow it here.
 from jax_ops import hinge
 from jax_ops.hinge import hinge_conv, hinge_forest
+from jax_ops.losses import (
+    CrossEntropyStats,
+    cross_entropy,
+    linear_cross_entropy,
+    log_softmax,
+    softmax,
+    softmax_with_loss,
+    spatial_softmax_with_loss,
+)
 
 __version__ = "0.1.0"
-__all__ = ["hinge", "hinge_conv", "hinge_forest"]
+__all__ = ["CrossEntropyStats", "cross_entropy", "hinge", "hinge_conv", "hinge_forest", "linear_cross_entropy", "log_softmax", "softmax", "softmax_with_loss", "spatial_softmax_with_loss"]

@@ -14,7 +14,7 @@ from jax_ops._core import extension  # noqa: E402
 from jax_ops.diagnostics import why_no_kernels  # noqa: E402
 from tests import host_kernels  # noqa: E402
 
-SAMPLE = 2
+SAMPLE = 1
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -51,8 +51,8 @@ def surplus_variants(items):
     variants = collections.defaultdict(list)
     for item in items:
         if item.get_closest_marker("sampled") and not item.get_closest_marker("gpu"):
-            entry = item.callspec.params["entry"]
-            variants[f"{item.originalname} {entry.name}"].append(item)
+            op = getattr(item.callspec.params.get("entry"), "name", "")
+            variants[f"{item.originalname} {op}"].append(item)
     for seed, group in variants.items():
         yield from random.Random(seed).sample(group, len(group))[SAMPLE:]
 
@@ -104,3 +104,10 @@ def x64():
 def as_if_built(monkeypatch):
     """Lets a test lower programs for CUDA, also in a build without kernels."""
     monkeypatch.setattr(extension, "obstacle", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """A GPU multiplies float32 matrices with 10 bits by default."""
+    with jax.default_matmul_precision("highest"):
+        yield

@@ -8,12 +8,12 @@ import numpy as np
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2**-10, "bfloat16": 2**-7}
 
 
-def assert_close(got, expected):
+def assert_close(got, expected, scale=None):
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert a.shape == np.shape(b)
         b = np.asarray(b, np.float64)
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
-        tolerance = TOLERANCE[a.dtype.name] * scale
+        largest = np.abs(b[np.isfinite(b)]).max(initial=scale or 0)
+        tolerance = TOLERANCE.get(a.dtype.name, 0) * largest
         np.testing.assert_allclose(np.asarray(a, np.float64), b, rtol=0, atol=tolerance)
 
 
@@ -29,7 +29,7 @@ def normal(seed, shape, dtype="float32"):
 
 def floats(args):
     """The positions of the differentiable arguments."""
-    return tuple(i for i, a in enumerate(args) if jnp.issubdtype(a.dtype, jnp.floating))
+    return tuple(i for i, a in enumerate(args) if a is not None and jnp.issubdtype(a.dtype, jnp.floating))
 
 
 def of_floats(function, args):

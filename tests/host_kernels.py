@@ -20,7 +20,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 
 from jax_ops._core import dispatch, primitive, sharding
-from jax_ops._core.op import Call
+from jax_ops._core.op import Call, Spread
 
 TARGET = "test_opaque"
 
@@ -57,6 +57,10 @@ def _lowering(op, *args):
     return op.lowering(op.options, *args)
 
 
+def _spread(op, *args):
+    return op.spread.function(op.options, *args)
+
+
 def _lower(ctx, *args, call, on_gpu):
     if call.op.forward is not _forward:
         return primitive.lower_twin(ctx, *args, call=call, on_gpu=on_gpu)
@@ -73,7 +77,12 @@ def installed():
 
     def run_stand_in(op, implementation, *args):
         functions = {"lowering": _lowering, "forward": _forward, "backward": _backward}
-        return run(dataclasses.replace(op, options=op, **functions), implementation, *args)
+        spread = op.spread and Spread(op.spread.axis, _spread)
+        stand_in = dataclasses.replace(op, options=op, spread=spread, **functions)
+        return run(stand_in, implementation, *args)
 
+    # Some ops keep a `jit` of their own around the call, which must not carry over.
+    jax.clear_caches()
     with mock.patch.object(dispatch, "run", run_stand_in), jax.default_device("cpu"):
         yield
+    jax.clear_caches()

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/errors.h"
+#include "common/floats.h"
 #include "common/window.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -50,6 +51,10 @@ inline constexpr ffi::DataType kDataType<float> = ffi::F32;
 template <>
 inline constexpr ffi::DataType kDataType<double> = ffi::F64;
 template <>
+inline constexpr ffi::DataType kDataType<__half> = ffi::F16;
+template <>
+inline constexpr ffi::DataType kDataType<__nv_bfloat16> = ffi::BF16;
+template <>
 inline constexpr ffi::DataType kDataType<int32_t> = ffi::S32;
 
 // Calls body(T{}) for the one of `Types` that the buffer holds.
@@ -59,9 +64,32 @@ void dispatch(const Buffer& buffer, Body body) {
   require(found, "unsupported dtype");
 }
 
+template <typename Body>
+void dispatch_float(const Buffer& buffer, Body body) {
+  dispatch<float, double, __half, __nv_bfloat16>(buffer, body);
+}
+
 inline Shape shape_of(const Buffer& buffer, size_t rank) {
   require(buffer.dimensions().size() == rank, "a buffer has the wrong rank");
   return Shape(buffer.dimensions().begin(), buffer.dimensions().end());
+}
+
+// The data of a buffer of the given shape. XLA aligns it to 16 bytes, and kernels rely on that.
+template <typename T>
+T* array(const char* name, const Buffer& buffer, const Shape& shape) {
+  const auto found = buffer.dimensions();
+  if (buffer.element_type() != kDataType<T> ||
+      !std::equal(shape.begin(), shape.end(), found.begin(), found.end())) {
+    throw std::invalid_argument(std::string(name) + " has the wrong dtype or shape");
+  }
+  require(reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 == 0, "a buffer is not aligned");
+  return static_cast<T*>(buffer.untyped_data());
+}
+
+// The same, or null for an empty buffer, which stands for an array that is not given or wanted.
+template <typename T>
+T* optional(const char* name, const Buffer& buffer, const Shape& shape) {
+  return buffer.element_count() ? array<T>(name, buffer, shape) : nullptr;
 }
 
 // A view of a buffer of shape (groups or 1, *shape).

@@ -1,16 +1,12 @@
 // What the hinge kernels share: the packed node table, pixels, and the walk down a tree.
 #pragma once
 
-#include <cuda/std/limits>
-
+#include "common/floats.cuh"
 #include "common/launch.cuh"
 #include "common/shared.cuh"
 #include "hinge/hinge.h"
 
 namespace jax_ops::hinge {
-
-template <typename Real>
-constexpr Real kNan = cuda::std::numeric_limits<Real>::quiet_NaN();
 
 // A tree's node at `level` has slot 2**level + path, where bit i of `path` is the decision of
 // level i. A step down is then one addition, and the last path is the leaf. Slot 0 is unused.

@@ -1,5 +1,7 @@
 """Checks of arguments. Each error names the argument, what it got and what it needs."""
 
+import math
+import numbers
 import operator
 import os
 from collections.abc import Sequence
@@ -77,6 +79,39 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
         if option.lower() == value.lower():
             return option
     raise ValueError(message)
+
+
+def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python number, got {value!r}")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        raise ValueError(f"{name} must be finite and between {least:g} and {most:g}, got {value}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def axis(name: str, value: Any, of: str, shape: tuple[int, ...]) -> int:
+    """An axis of the argument `of`, counted from the front."""
+    number = integer(name, value, -INT32_MAX)
+    if not -len(shape) <= number < len(shape):
+        raise ValueError(f"{of} must have an axis {number}, which {name} names, got {shape}")
+    return number % len(shape)
+
+
+def broadcastable(name: str, value: jax.Array, of: str, shape: tuple[int, ...]) -> jax.Array:
+    sizes = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.ndim > len(shape) or any(own not in (1, other) for own, other in sizes):
+        raise ValueError(f"{name} must broadcast to the shape of {of}, {shape}, got {value.shape}")
+    return value
+
+
+def implementation(value: Any) -> Any:
+    return None if value is None else choice("implementation", value, ("cuda", "xla"))
 
 
 def channels_last(channel_axis: Any) -> bool:

@@ -15,9 +15,7 @@ Implementation = Literal["cuda", "xla"] | None
 
 def run(op: Op, implementation: str | None, *args: jax.Array) -> Arrays:
     """The results of `op`, under the conventions that all ops share."""
-    if implementation is not None:
-        implementation = checks.choice("implementation", implementation, ("cuda", "xla"))
-    return _jitted(op, implementation)(*args)
+    return _jitted(op, checks.implementation(implementation))(*args)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,10 +7,24 @@ from itertools import compress
 from typing import Any
 
 import jax
+from jax import lax
 
 Arrays = Sequence[jax.Array]
 Axes = tuple[str, ...]
 Mask = tuple[bool, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """How an op runs when an axis that it reduces is sharded, in the first operand that has it.
+
+    Attributes:
+      function: `(options, implementation, mesh axes, *shards) -> results`, made of collectives and
+        local ops. JAX differentiates it.
+    """
+
+    axis: str
+    function: Callable[..., Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +47,11 @@ class Op:
       backward: `(options, groups, *operands, *cotangents) -> gradients` on the kernels. `groups`
         holds that length for each operand's gradient, or None where the gradient is not wanted.
         Only the wanted gradients are returned.
+      on_kernel: The operands whose gradients `backward` gives, or None for all. The lowering gives
+        the others.
+      auxiliary: How many of the last results have no gradient.
+      spread: A reduced axis that may be sharded too.
+      local: The operands are one device's shards already, as inside a `Spread`.
     """
 
     name: str
@@ -42,8 +61,12 @@ class Op:
     split: Axes
     batch: str | None
     lowering: Callable[..., Arrays]
-    forward: Callable[..., Arrays]
-    backward: Callable[..., Arrays]
+    forward: Callable[..., Arrays] | None = None
+    backward: Callable[..., Arrays] | None = None
+    on_kernel: Mask | None = None
+    auxiliary: int = 0
+    spread: Spread | None = None
+    local: bool = False
 
 
 def numbered(stem: str, count: int) -> Axes:
@@ -68,6 +91,7 @@ class Call:
     Attributes:
       implementation: `"cuda"`, `"xla"`, or None for the kernel where it can run.
       lowering: The `jnp` twin of the call.
+      spread: `(mesh axes, *shards) -> results`, if the op has a `Spread`.
       groups: The axes from `vmap`, outermost first. They lead in the arrays that have them.
       wanted: For a backward pass, the operands whose gradients it gives. None for a forward pass.
     """
@@ -77,12 +101,15 @@ class Call:
     lowering: Callable[..., Arrays]
     ins: tuple[Axes, ...]
     outs: tuple[Axes, ...]
+    spread: Callable[..., Arrays] | None = None
     groups: Axes = ()
     wanted: Mask | None = None
 
     @classmethod
     def of(cls, op: Op, implementation: str | None) -> "Call":
-        return cls(op, implementation, functools.partial(op.lowering, op.options), op.ins, op.outs)
+        lowering = functools.partial(op.lowering, op.options)
+        spread = op.spread and functools.partial(op.spread.function, op.options, implementation)
+        return cls(op, implementation, lowering, op.ins, op.outs, spread)
 
     def __repr__(self) -> str:
         return self.op.name + ("" if self.wanted is None else "_backward")
@@ -91,28 +118,59 @@ class Call:
     def split(self) -> Axes:
         return self.groups + self.op.split
 
+    @property
+    def differentiable(self) -> int:
+        """How many of the first results have a gradient."""
+        return len(self.outs) - (self.op.auxiliary if self.wanted is None else 0)
+
     def batched(self, mapped: Mask) -> "Call":
-        axis = (f"vmap{len(self.groups)}",)
+        axis, in_axes = (f"vmap{len(self.groups)}",), tuple(0 if m else None for m in mapped)
+
+        def spread(names: Axes, *args: jax.Array) -> Arrays:
+            assert self.spread is not None
+            return jax.vmap(functools.partial(self.spread, names), in_axes)(*args)
+
         return dataclasses.replace(
             self,
-            lowering=jax.vmap(self.lowering, tuple(0 if m else None for m in mapped)),
+            lowering=jax.vmap(self.lowering, in_axes),
+            spread=self.spread and spread,
             ins=tuple(axis * m + axes for m, axes in zip(mapped, self.ins, strict=True)),
             outs=tuple(axis + axes for axes in self.outs),
             groups=axis + self.groups,
         )
 
     def transposed(self, wanted: Mask) -> "Call":
-        def pullback(*args: jax.Array) -> Arrays:
-            function, varied = restrict(self.lowering, args[: len(wanted)], wanted)
-            return jax.vjp(function, *varied)[1](args[len(wanted) :])
+        count = len(wanted)
+        results, outs = self.outs[: self.differentiable], tuple(compress(self.ins, wanted))
 
-        outs = tuple(compress(self.ins, wanted))
+        def pullback(function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
+            some, varied = restrict(lambda *a: function(*a)[: len(results)], args[:count], wanted)
+            return jax.vjp(some, *varied)[1](args[count:])
+
+        def spread(names: Axes, *args: jax.Array) -> Arrays:
+            # This runs on automatic meshes alone, where no type marks a replicated array. So each
+            # device takes a share of such a cotangent, and gives a share of such a gradient.
+            assert self.spread is not None and self.op.spread is not None
+            axis, devices = self.op.spread.axis, lax.psum(1, names)
+            pairs = zip(results, args[count:], strict=True)
+            shares = [c if axis in axes else c / devices for axes, c in pairs]
+            gradients = pullback(functools.partial(self.spread, names), *args[:count], *shares)
+            pairs = zip(outs, gradients, strict=True)
+            return tuple(g if axis in axes else lax.psum(g, names) for axes, g in pairs)
+
         return dataclasses.replace(
-            self, lowering=pullback, ins=self.ins + self.outs, outs=outs, wanted=wanted
+            self,
+            lowering=functools.partial(pullback, self.lowering),
+            spread=self.spread and spread,
+            ins=self.ins + results,
+            outs=outs,
+            wanted=wanted,
         )
 
     def kernel(self, groups: Sequence[int], *args: jax.Array) -> Arrays:
-        if self.wanted is None:
-            return self.op.forward(self.op.options, tuple(groups), *args)
-        lengths = merge(self.wanted, groups, [None] * len(self.wanted))
-        return self.op.backward(self.op.options, tuple(lengths), *args)
+        function, lengths = self.op.forward, tuple(groups)
+        if self.wanted is not None:
+            function = self.op.backward
+            lengths = tuple(merge(self.wanted, groups, [None] * len(self.wanted)))
+        assert function is not None
+        return function(self.op.options, lengths, *args)

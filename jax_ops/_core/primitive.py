@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._core import extension, groups, sharding
-from jax_ops._core.op import Arrays, Call, Mask, restrict
+from jax_ops._core.op import Arrays, Call, Mask, merge, restrict
 
 call_p = Primitive("jax_ops_call")
 tangent_p = Primitive("jax_ops_tangent")
@@ -107,13 +107,24 @@ def _refuse_forward_mode(*_: Any, call: Call) -> NoReturn:
     )
 
 
-def _custom_vjp(call: Call, wanted: Mask) -> Callable[..., Arrays]:
-    def backward(args: Arrays, cotangents: Arrays) -> tuple:
-        gradients = iter(bind(call.transposed(wanted), *args, *cotangents))
-        return tuple(next(gradients) if w else None for w in wanted)
+def _gradients(call: Call, wanted: Mask, args: Arrays, cotangents: Arrays) -> list[Any]:
+    """For each operand its gradient, or None if it is not wanted."""
+    gradients: list[Any] = [None] * len(wanted)
+    on_kernel = (call.implementation != "xla" and call.op.on_kernel) or (True,) * len(wanted)
+    for side, implementation in ((True, call.implementation), (False, "xla")):
+        mask = tuple(w and k == side for w, k in zip(wanted, on_kernel, strict=True))
+        if any(mask):
+            backward = dataclasses.replace(call, implementation=implementation).transposed(mask)
+            gradients = merge(mask, bind(backward, *args, *cotangents), gradients)
+    return gradients
 
+
+def _custom_vjp(call: Call, wanted: Mask) -> Callable[..., Arrays]:
     function = jax.custom_vjp(lambda *args: bind(call, *args))
-    function.defvjp(lambda *args: (bind(call, *args), args), backward)
+    function.defvjp(
+        lambda *args: (bind(call, *args), args),
+        lambda args, all_: tuple(_gradients(call, wanted, args, all_[: call.differentiable])),
+    )
     return function
 
 
@@ -132,9 +143,17 @@ def _jvp(args: Arrays, tangents: Sequence[Any], *, call: Call, on_gpu: ClosedJax
         ]
         return _jvp_of(_custom_vjp(call, wanted), args, marked)
     results = call_p.bind(*args, call=call, on_gpu=on_gpu)
-    types = tuple(aval.to_tangent_aval() for aval in on_gpu.out_avals)
+    types, count = tuple(aval.to_tangent_aval() for aval in on_gpu.out_avals), call.differentiable
     some = compress(tangents, wanted)
-    return results, tangent_p.bind(*args, *some, call=call, wanted=wanted, types=types)
+    pushed = tangent_p.bind(*args, *some, call=call, wanted=wanted, types=types[:count])
+    return results, [*pushed, *map(ad.Zero, types[count:])]
+
+
+def _transpose_linear(cotangents: Sequence[Any], *args: Any, call: Call, **_: Any) -> list:
+    """For a call on tangents. It is linear in them, so its pullback ignores their values."""
+    wanted = tuple(map(ad.is_undefined_primal, args))
+    args = tuple(ad.zeros_like_aval(a.aval) if w else a for a, w in zip(args, wanted, strict=True))
+    return _gradients(call, wanted, args, tuple(map(ad.instantiate_zeros, cotangents)))
 
 
 call_p.def_impl(functools.partial(_run_eagerly, call_p))
@@ -143,17 +162,19 @@ mlir.register_lowering(call_p, lower_twin)
 mlir.register_lowering(call_p, _lower_for_gpu, platform="cuda")
 batching.primitive_batchers[call_p] = _batch
 ad.primitive_jvps[call_p] = _jvp
+ad.primitive_transposes[call_p] = _transpose_linear
 
 
 def _tangent(*args: jax.Array, call: Call, wanted: Mask, types: tuple) -> Arrays:
     """Takes the call's operands, then the tangents of the wanted ones."""
     count = len(wanted)
-    return jax.jvp(*restrict(call.lowering, args[:count], wanted), args[count:])[1]
+    return jax.jvp(*restrict(call.lowering, args[:count], wanted), args[count:])[1][: len(types)]
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, wanted: Mask, **_: Any) -> list:
     count = len(wanted)
-    gradients = bind(call.transposed(wanted), *args[:count], *map(ad.instantiate_zeros, cotangents))
+    dense = tuple(map(ad.instantiate_zeros, cotangents))
+    gradients = compress(_gradients(call, wanted, args[:count], dense), wanted)
     linear = map(ad.is_undefined_primal, args[count:])
     return [None] * count + [g if keep else None for g, keep in zip(gradients, linear, strict=True)]
 
@@ -164,7 +185,8 @@ def _batch_tangent(args: Arrays, dims: Sequence[int | None], **params: Any) -> t
 
     call = params["call"]
     ins = call.ins + tuple(compress(call.ins, params["wanted"]))
-    twin = dataclasses.replace(call, ins=ins, lowering=functools.partial(_tangent, **params))
+    outs, lowering = call.outs[: call.differentiable], functools.partial(_tangent, **params)
+    twin = dataclasses.replace(call, ins=ins, outs=outs, lowering=lowering, spread=None)
     return _batch_with(run, twin, args, dims)
 
 

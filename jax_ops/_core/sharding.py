@@ -29,6 +29,20 @@ def vary_like(arrays: Arrays, like: Arrays) -> tuple[jax.Array, ...]:
     return tuple(map(vary, arrays))
 
 
+def of(array: jax.Array) -> NamedSharding | None:
+    """The sharding in the array's type, if it lies on an explicit mesh."""
+    found = jax.typeof(array).sharding
+    return found if found.mesh.explicit_axes else None
+
+
+def like(array: jax.Array, model: jax.Array | None) -> jax.Array:
+    """On an explicit mesh, `array` sharded as `model` is, or without a model replicated."""
+    own, target = of(array), None if model is None else of(model)
+    if target is None and own is not None:
+        target = own.update(spec=PartitionSpec())
+    return array if target is None else jax.reshard(array, target)
+
+
 def _plan(
     call: Call, function: Callable[..., Arrays], specs: Sequence[Sequence[Any]]
 ) -> tuple[Callable[..., Arrays], Specs, Specs]:
@@ -37,16 +51,22 @@ def _plan(
     Where operands disagree about a mesh axis, the earlier one keeps its sharding.
     """
     over: dict[str, tuple[str, ...]] = {}
-    for axes, spec in zip(call.ins, specs, strict=True):
+    reduced = call.op.spread.axis if call.op.spread and call.spread else None
+    first = next((i for i, axes in enumerate(call.ins) if reduced in axes), None)
+    for operand, (axes, spec) in enumerate(zip(call.ins, specs, strict=True)):
         for axis, entry in zip(axes, spec, strict=False):
             names = tuple(jax.tree.leaves(entry))
             free = axis not in over and set(names).isdisjoint(jax.tree.leaves(over))
-            if names and free and axis in call.split:
+            if names and free and (axis in call.split or (axis == reduced and operand == first)):
                 over[axis] = names
 
     def local(*args: jax.Array) -> Arrays:
-        results = function(*vary_like(args, args))
-        sums = [tuple(n for a in over if a not in axes for n in over[a]) for axes in call.outs]
+        if call.spread and reduced in over:
+            results = call.spread(over[reduced], *args)
+        else:
+            results = function(*vary_like(args, args))
+        split = [axis for axis in over if axis != reduced]
+        sums = [tuple(n for a in split if a not in axes for n in over[a]) for axes in call.outs]
         return tuple(lax.psum(r, s) if s else r for r, s in zip(results, sums, strict=True))
 
     ins, outs = (
@@ -84,7 +104,7 @@ def on_automatic_mesh(call: Call, function: Callable[..., Arrays], *args: jax.Ar
     """Runs `function` on shards, where only the compiler will know the sharding."""
     meshes = [jax.typeof(arg).sharding.mesh for arg in args]
     # On a mesh of mixed axis types custom partitioning fails. XLA then gathers the automatic axes.
-    if any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
+    if call.op.local or any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
         return function(*args)
 
     def partition(mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], _: Any) -> tuple:
@@ -92,11 +112,12 @@ def on_automatic_mesh(call: Call, function: Callable[..., Arrays], *args: jax.Ar
         named = functools.partial(NamedSharding, mesh)
         return mesh, local, tuple(map(named, outs)), tuple(map(named, ins))
 
+    free = call.split + ((call.op.spread.axis,) if call.op.spread else ())
     all_axes = dict.fromkeys(axis for axes in call.ins + call.outs for axis in axes)
     partitioned = custom_partitioning(lambda *operands: function(*operands))
     partitioned.def_partition(
         partition,
         sharding_rule=" -> ".join(", ".join(map(" ".join, side)) for side in (call.ins, call.outs)),
-        need_replication_factors=tuple(axis for axis in all_axes if axis not in call.split),
+        need_replication_factors=tuple(axis for axis in all_axes if axis not in free),
     )
     return partitioned(*args)

@@ -11,7 +11,8 @@ import pytest
 import jax_ops
 from tests.helpers import normal
 from tests.hinge.data import trees
-from tests.oracles import hinge
+from tests.losses import data
+from tests.oracles import hinge, losses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +23,12 @@ class Entry:
     oracle: Callable  # (*arrays, cotangent) -> result, gradients of the floating arrays
     names: tuple[str, ...]  # of the arrays
     batched: tuple[bool, ...]  # which arrays have the batch as their first axis
-    kernels: tuple[str, str]  # forward and backward
+    kernels: tuple[str, ...]  # of both passes, the forward one first
     takes_deterministic: bool = False
+    loss: bool = False  # The result is at least float32.
+    reduced: bool = False  # The result has no batch axis.
+    forward_mode: bool = False  # "cuda" has first derivatives in forward mode too.
+    composite: bool = False  # It holds matrix products, whose results are rounded to their dtype.
 
     def arrays(self, seed=0, batch=4, dtype="float32"):
         return self.make(seed, batch, dtype)
@@ -56,6 +61,46 @@ def _hinge(name, op, oracle, shape, count, features, extra, **options):
     )
 
 
+def _softmax(name, shape, axis):
+    return Entry(
+        name=name,
+        op=functools.partial(getattr(jax_ops, name), axis=axis),
+        make=lambda seed, batch, dtype: (normal(seed, (batch, *shape), dtype),),
+        oracle=functools.partial(losses.softmax, axis=axis, log=name == "log_softmax"),
+        names=("x",),
+        batched=(True,),
+        kernels=("softmax_forward", "softmax_backward"),
+        forward_mode=name == "softmax",
+    )
+
+
+def _cross_entropy(reduction):
+    reduced = reduction != "none"
+
+    def make(seed, batch, dtype):
+        logits, labels = normal(seed, (batch, 2, 6), dtype), data.classes(seed, (batch, 2), 6)
+        weights = data.positive(seed, (batch, 2), dtype), data.positive(seed, (6,), dtype)
+        return logits, labels, *(() if reduced else weights)
+
+    return Entry(
+        name=f"cross_entropy_{reduction}",
+        op=functools.partial(data.cross_entropy, reduction=reduction, z_loss=0.1),
+        make=make,
+        oracle=functools.partial(losses.cross_entropy, reduction=reduction, z_loss=0.1),
+        names=("logits", "labels", "weights", "class_weights")[: 2 if reduced else 4],
+        batched=(True, True, True, False)[: 2 if reduced else 4],
+        kernels=("cross_entropy",) * (1 if reduced else 2),
+        loss=True,
+        reduced=reduced,
+        forward_mode=reduced,
+    )
+
+
+def _linear_arrays(seed, batch, dtype):
+    hidden, labels = normal(seed, (batch, 2, 4), dtype), data.classes(seed, (batch, 2), 6)
+    return hidden, normal(seed + 1, (4, 6), dtype), labels, normal(seed + 2, (6,), dtype)
+
+
 _WINDOW = {"stride": (1, 2), "padding": ((1, 0), (1, 1)), "dilation": (1, 1)}
 
 TABLE = [
@@ -79,6 +124,23 @@ TABLE = [
         features=6,
         extra=(2,),
         kind="fern",
+    ),
+    _softmax("softmax", (10,), -1),
+    _softmax("log_softmax", (5, 2), 1),
+    _cross_entropy("none"),
+    _cross_entropy("mean"),
+    Entry(
+        name="linear_cross_entropy",
+        op=functools.partial(data.linear_cross_entropy, chunk_size=4),
+        make=_linear_arrays,
+        oracle=losses.linear_cross_entropy,
+        names=("hidden", "kernel", "labels", "bias"),
+        batched=(True, False, True, False),
+        kernels=("cross_entropy",),
+        loss=True,
+        reduced=True,
+        forward_mode=True,
+        composite=True,
     ),
 ]
 

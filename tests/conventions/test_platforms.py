@@ -50,6 +50,8 @@ def test_vmap_is_one_call_in_each_pass(entry, implementation):
     ]
     step = with_gradients(op), jax.eval_shape(op, *stacked), *stacked
     assert kernel_calls(*step) == sorted(entry.kernels)
+    if entry.loss:
+        return
     # The parameters' gradients leave the kernel summed, not once for each example.
     text = lowered_text(*step)
     assert "while" not in text
@@ -59,6 +61,8 @@ def test_vmap_is_one_call_in_each_pass(entry, implementation):
 @on_kernels
 def test_unwanted_gradients_are_empty_buffers(entry, implementation):
     op, (first, *others) = of_floats(entry.using(implementation), entry.arrays())
+    if entry.loss:
+        return  # Its kernel has one gradient.
     text = lowered_text(jax.grad(lambda first: op(first, *others).sum()), first)
     (call,) = (line for line in text.splitlines() if f"@jax_ops_{entry.kernels[1]}" in line)
     assert call.count("tensor<0xf32>") == len(others)

@@ -27,6 +27,18 @@ def batch_specs(entry):
     return tuple(P("data") if batched else P() for batched in entry.batched)
 
 
+def result_spec(entry):
+    return P() if entry.reduced else P("data")
+
+
+def on_shards(entry, route, **options):
+    def op(*arrays):
+        result = entry.using(route)(*arrays)
+        return jax.lax.pmean(result, "data") if entry.reduced else result
+
+    return jax.shard_map(op, in_specs=batch_specs(entry), out_specs=result_spec(entry), **options)
+
+
 def run(step, mesh, specs, arrays):
     """The results, and the collectives of the compiled program."""
     placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)]
@@ -39,11 +51,11 @@ def run(step, mesh, specs, arrays):
 def check_batch_stays_put(entry, mesh, op):
     arrays = entry.arrays(batch=8)
     cotangent = entry.cotangent(arrays)
-    specs = (P("data"), *batch_specs(entry))
+    specs = (result_spec(entry), *batch_specs(entry))
     got, collectives = run(with_gradients(op), mesh, specs, (cotangent, *arrays))
     assert_close(got, entry.expected(cotangent, *arrays))
     assert collectives <= {"all-reduce"}
-    assert got[0].sharding.is_equivalent_to(NamedSharding(mesh, P("data")), got[0].ndim)
+    assert got[0].sharding.is_equivalent_to(NamedSharding(mesh, result_spec(entry)), got[0].ndim)
 
 
 @each_axis_type
@@ -54,9 +66,7 @@ def test_sharded_batch_is_not_gathered(entry, route, axis_type):
 @pytest.mark.parametrize("check_vma", [True, False])
 @each_axis_type
 def test_shard_map(entry, route, axis_type, check_vma):
-    op = jax.shard_map(
-        entry.using(route), in_specs=batch_specs(entry), out_specs=P("data"), check_vma=check_vma
-    )
+    op = on_shards(entry, route, check_vma=check_vma)
     check_batch_stays_put(entry, make_mesh(axis_type), op)
 
 
@@ -64,9 +74,12 @@ def test_shard_map(entry, route, axis_type, check_vma):
 def test_vmap_over_a_sharded_batch_is_not_gathered(entry, route, axis_type):
     def one_example(*arrays):
         batch = (a[None] if b else a for a, b in zip(arrays, entry.batched, strict=True))
-        return entry.using(route)(*batch)[0]
+        return entry.using(route)(*batch).reshape(entry.cotangent(entry.arrays()).shape[1:])
 
-    op = jax.vmap(one_example, [0 if batched else None for batched in entry.batched])
+    def op(*arrays):
+        results = jax.vmap(one_example, [0 if b else None for b in entry.batched])(*arrays)
+        return results.mean() if entry.reduced else results
+
     check_batch_stays_put(entry, make_mesh(axis_type), op)
 
 
@@ -74,7 +87,7 @@ def test_vmap_over_a_sharded_batch_is_not_gathered(entry, route, axis_type):
 def test_eager_call_on_sharded_arrays_without_a_current_mesh(entry, route, axis_type):
     mesh, arrays = make_mesh(axis_type), entry.arrays(batch=8)
     cotangent = entry.cotangent(arrays)
-    shardings = [NamedSharding(mesh, spec) for spec in (P("data"), *batch_specs(entry))]
+    shardings = [NamedSharding(mesh, spec) for spec in (result_spec(entry), *batch_specs(entry))]
     got = with_gradients(entry.using(route))(*jax.device_put([cotangent, *arrays], shardings))
     assert_close(got, entry.expected(cotangent, *arrays))
 
@@ -127,9 +140,7 @@ def test_any_other_sharding_is_right(entry, route, types, spec_for):
 def test_shard_map_over_some_axes(entry, route, axis_type):
     arrays = entry.arrays(batch=8)
     cotangent = entry.cotangent(arrays)
-    op = jax.shard_map(
-        entry.using(route), in_specs=batch_specs(entry), out_specs=P("data"), axis_names={"data"}
-    )
-    specs = (P("data"), *batch_specs(entry))
+    op = on_shards(entry, route, axis_names={"data"})
+    specs = (result_spec(entry), *batch_specs(entry))
     got, _ = run(with_gradients(op), make_mesh(axis_type, axis_type), specs, (cotangent, *arrays))
     assert_close(got, entry.expected(cotangent, *arrays))

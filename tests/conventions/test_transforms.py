@@ -97,6 +97,8 @@ def test_vmap_inside_grad_sums_shared_gradients(entry, route):
 def test_nested_vmap_over_different_arguments(entry, route, order):
     """The outer axis maps one argument, and the inner another along its last axis."""
     outer, inner = (position % len(entry.names) for position in order)
+    if outer == inner:
+        return
     base = entry.arrays()
     outers, inners = (
         [entry.arrays(s + 1)[i] for s in range(n)] for i, n in ((outer, 2), (inner, 3))
@@ -161,25 +163,27 @@ def test_check_grads(entry, route, x64):
 
 
 @pytest.mark.parametrize(
-    "derivative",
+    ("derivative", "order"),
     [
-        lambda f: lambda x: jax.jvp(f, (x,), (x,)),
-        jax.jacfwd,
-        jax.hessian,
-        lambda f: jax.grad(lambda x: jnp.sum(jax.grad(f)(x) ** 2)),
+        (lambda f: lambda x: jax.jvp(f, (x,), (x,)), 1),
+        (jax.jacfwd, 1),
+        (jax.hessian, 2),
+        (lambda f: jax.grad(lambda x: jnp.sum(jax.grad(f)(x) ** 2)), 2),
     ],
     ids=["jvp", "jacfwd", "hessian", "grad-of-grad"],
 )
-def test_forward_mode_and_second_derivatives(entry, route, derivative):
+def test_forward_mode_and_second_derivatives(entry, route, derivative, order):
     first, *others = entry.arrays(batch=1)
 
     def of(implementation):
         op = entry.using(implementation)
         return derivative(lambda x: jnp.sum(jnp.sin(op(x, *others))))
 
-    if route == "cuda":
-        for function in (of(route), jax.jit(of(route))):
-            with pytest.raises(TypeError, match="pass implementation=None"):
-                function(first)
-    else:
-        assert_close(jax.jit(of(route))(first), jax.jit(of("xla"))(first))
+    for function in (jax.jit(of(route)), of(route))[: 1 + (route == "cuda")]:
+        try:
+            got = function(first)
+        except TypeError as error:
+            assert route == "cuda" and (order == 2 or not entry.forward_mode)
+            assert "pass implementation=None" in str(error)
+        else:
+            assert_close(got, jax.jit(of("xla"))(first))

@@ -1,5 +1,5 @@
 """Small calls that together reach every kernel, for the tests and for compute-sanitizer."""
 
-from tests.paths import hinge
+from tests.paths import hinge, losses
 
-CASES = [*hinge.cases()]
+CASES = [*hinge.cases(), *losses.cases()]

@@ -1,0 +1,68 @@
+// Arithmetic on the four floating types, and their accesses of 16 bytes.
+#pragma once
+
+#include <cuda/std/limits>
+
+#include "common/floats.h"
+
+namespace jax_ops {
+
+template <typename Real>
+constexpr Real kNan = cuda::std::numeric_limits<Real>::quiet_NaN();
+template <typename Real>
+constexpr Real kInfinity = cuda::std::numeric_limits<Real>::infinity();
+template <typename Real>
+constexpr Real kLowest = cuda::std::numeric_limits<Real>::lowest();
+
+// The exponential, as accurate as data of type T deserves. The hardware's has a relative error of
+// about |x| * 2**-23, far below the rounding of a half type.
+template <typename T>
+__device__ __forceinline__ Compute<T> exp_for(Compute<T> x) {
+  if constexpr (sizeof(T) == 2) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+    return power;
+  } else {
+    return exp(x);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void load_pack(const T* from, Compute<T> (&values)[kPack<T>]) {
+  const uint4 bits = *reinterpret_cast<const uint4*>(from);
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    const unsigned words[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[2 * i] = __uint_as_float(words[i] << 16);
+      values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000u);
+    }
+  } else {
+    T stored[kPack<T>];
+    memcpy(stored, &bits, sizeof bits);
+#pragma unroll
+    for (int i = 0; i < kPack<T>; ++i) values[i] = stored[i];
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void store_pack(T* to, const Compute<T> (&values)[kPack<T>]) {
+  uint4 bits;
+  if constexpr (sizeof(T) == 2) {
+    std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162> pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (std::is_same_v<T, __half>) {
+        pairs[i] = __floats2half2_rn(values[2 * i], values[2 * i + 1]);
+      } else {
+        pairs[i] = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
+      }
+    }
+    memcpy(&bits, pairs, sizeof bits);
+  } else {
+    memcpy(&bits, values, sizeof bits);
+  }
+  *reinterpret_cast<uint4*>(to) = bits;
+}
+
+}  // namespace jax_ops

@@ -1,0 +1,247 @@
+// Runs a program that reduces each row and then maps it, and reads the row only once.
+//
+// A block owns a tile in shared memory, and a team of its threads owns a row of the tile. A longer
+// row is split into parts, whose blocks exchange their states through the L2 cache while they hold
+// their tiles. This does the work of Hopper's clusters, on any card and for more than 16 blocks.
+//
+// A program has:
+//   T, kInputs, kFiller, input(slot), output()   The arrays. Without an output nothing is mapped.
+//   State, with merge(other)                     What a reduction yields. `State{}` is neutral.
+//   Row open(row, offset)                        Loads what it needs to know about a row.
+//   pick(state, row, tile, row in tile)          Called once for each part of a row.
+//   add(state, row, batch, values)
+//   close(row, state, report)                    Given the whole row's state. One thread reports.
+//   map(row, batch, values)                      Leaves the results in `values[0]`.
+#pragma once
+
+#include "losses/tile.cuh"
+
+namespace jax_ops::losses {
+
+// The state of an exponential sum: the largest value so far, and the sum relative to it.
+template <typename T>
+struct ExpSum {
+  using Real = Compute<T>;
+
+  Real top = kLowest<Real>;  // Never -inf, so that a masked class is `exp(-inf)` and not NaN.
+  Real sum = 0;
+
+  template <int N>
+  __device__ __forceinline__ void add(const Real (&x)[N]) {
+    Real higher = top, fresh = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) higher = fmax(higher, x[i]);
+#pragma unroll
+    for (int i = 0; i < N; ++i) fresh += exp_for<T>(x[i] - higher);
+    sum = sum * exp_for<T>(top - higher) + fresh;
+    top = higher;
+  }
+
+  __device__ __forceinline__ void merge(const ExpSum& other) {
+    const Real ratio = exp_for<T>(-fabs(top - other.top));
+    sum = top < other.top ? sum * ratio + other.sum : other.sum * ratio + sum;
+    top = fmax(top, other.top);
+  }
+
+  // Both are 0 if all classes are masked.
+  __device__ __forceinline__ Real inverse() const { return sum == 0 ? 0 : 1 / sum; }
+  __device__ __forceinline__ Real logarithm() const { return sum == 0 ? 0 : log(sum); }
+};
+
+namespace rows_detail {
+
+template <typename State, typename Change>
+__device__ __forceinline__ State by_words(Change change) {
+  int words[sizeof(State) / 4];
+#pragma unroll
+  for (int i = 0; i < sizeof(State) / 4; ++i) words[i] = change(i);
+  State state;
+  memcpy(&state, words, sizeof state);
+  return state;
+}
+
+// Gives each thread its team's state. All threads of the block must call it.
+template <typename Program, typename State>
+__device__ __forceinline__ State merge_team(const Layout& l, State state) {
+  const int end = l.team << l.member_shift;
+  int apart = 1 << l.member_shift;
+  for (; apart < min(end, kWarp); apart *= 2) {
+    int words[sizeof(State) / 4];
+    memcpy(words, &state, sizeof state);
+    state.merge(by_words<State>([&](int i) { return __shfl_xor_sync(kAllLanes, words[i], apart); }));
+  }
+  if (apart >= end) return state;
+  auto* states =
+      reinterpret_cast<State*>(shared_memory<typename Program::T>() + Program::kInputs * l.size);
+  states[threadIdx.x] = state;
+  __syncthreads();
+  const int first = threadIdx.x & ~(end - apart);
+  state = states[first];
+  for (int other = apart; other < end; other += apart) state.merge(states[first + other]);
+  __syncthreads();
+  return state;
+}
+
+template <typename Program, typename T>
+__device__ __forceinline__ void fetch(const Program& program, const Tile<T>& tile) {
+#pragma unroll
+  for (int slot = 0; slot < Program::kInputs; ++slot) tile.fetch(program.input(slot), slot);
+}
+
+__device__ __forceinline__ void await_tile() {
+  await_copies();
+  __syncthreads();
+}
+
+// A team without a row stands in for the last one, and writes nothing.
+template <typename Program, typename T>
+__device__ __forceinline__ auto open(const Program& program, const Tile<T>& tile, int r) {
+  r = min(r, tile.rows - 1);
+  return program.open(tile.first_row + r, tile.offset(r));
+}
+
+template <typename Program, typename T, typename Row>
+__device__ __forceinline__ auto reduce(const Program& program, const Layout& l, const Tile<T>& tile,
+                                       int r, const Row& row) {
+  typename Program::State state;
+  if (r < tile.rows && l.member() == 0) program.pick(state, row, tile, r);
+  tile.template sweep<Program::kInputs, false>(
+      r, Program::kFiller, [&](Batch batch, auto& values) { program.add(state, row, batch, values); });
+  __syncwarp();
+  return merge_team<Program>(l, state);
+}
+
+template <typename Program, typename T, typename Row>
+__device__ __forceinline__ void map(const Program& program, const Tile<T>& tile, int r,
+                                    const Row& row) {
+  tile.template sweep<Program::kInputs, true>(
+      r, Program::kFiller, [&](Batch batch, auto& values) { program.map(row, batch, values); });
+}
+
+template <typename Program>
+__global__ void __launch_bounds__(kMaxThreads, Program::kBlocks)
+    whole_kernel(const __grid_constant__ Program program, const __grid_constant__ Layout l) {
+  const Tile<typename Program::T> tile(l, blockIdx.x, 0);
+  fetch(program, tile);
+  for (int first = 0; first < tile.rows; first += l.teams()) {
+    const int r = first + l.team_index();
+    auto row = open(program, tile, r);
+    if (first == 0) await_tile();
+    program.close(row, reduce(program, l, tile, r, row), r < tile.rows && l.member() == 0);
+    if (program.output()) map(program, tile, r, row);
+  }
+  if (!program.output()) return;
+  __syncthreads();
+  tile.flush(program.output());
+}
+
+// Split rows take one launch if their parts can wait for each other, and else one for each step.
+enum class Step { kAll, kReduce, kMerge, kMap };
+
+template <typename State>
+struct Exchange {
+  State* states;  // (tiles, parts + 1, width). The last part holds the merged states.
+  int* ready;     // (tiles, parts)
+};
+
+// Whether all parts of a tile are ready within `patience` cycles.
+__device__ __forceinline__ bool await_parts(const int* ready, int parts, int patience) {
+  int flag = 1;
+  if (threadIdx.x < parts) {
+    const long long deadline = clock64() + patience;
+    do {
+      asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(flag) : "l"(ready + threadIdx.x) : "memory");
+    } while (!flag && clock64() < deadline);
+  }
+  return __syncthreads_and(flag);
+}
+
+template <typename Program, typename State = typename Program::State>
+__global__ void __launch_bounds__(kMaxThreads, Program::kBlocks)
+    split_kernel(const __grid_constant__ Program program, const __grid_constant__ Layout l,
+                 Exchange<State> exchange, Step step) {
+  using Part = Tile<typename Program::T>;
+  unsigned index = blockIdx.x;
+  const int own = step == Step::kMerge ? 0 : take_digit(index, l.parts), r = l.team_index();
+  const Part tile(l, index, own);
+  if (step != Step::kMerge) fetch(program, tile);
+  auto row = open(program, tile, r);
+  const bool leader = r < tile.rows && l.member() == 0;
+  State* states = exchange.states + int64_t{index} * (l.parts + 1) * l.width + min(r, tile.rows - 1);
+  const auto state_of = [&](int64_t part) {
+    const int* words = reinterpret_cast<const int*>(states + part * l.width);
+    return by_words<State>([&](int i) { return __ldcg(words + i); });
+  };
+
+  if (step == Step::kAll || step == Step::kReduce) {
+    int* ready = exchange.ready + int64_t{index} * l.parts;
+    // Nothing makes the card run the other parts now. If they are late, this block reduces them
+    // itself, to the same bits. So it can never hang.
+    for (int part = own;;) {
+      await_tile();
+      const State state = reduce(program, l, Part(l, index, part), r, row);
+      if (leader) states[int64_t{part} * l.width] = state;
+      if (step == Step::kReduce) return;
+      __syncthreads();
+      if (threadIdx.x == 0) asm volatile("st.release.gpu.b32 [%0], 1;" ::"l"(ready + part) : "memory");
+      const bool done = await_parts(ready, l.parts, part == own ? l.patience : 0);
+      if (done && part == own) break;
+      part = done ? own : (part + 1) % l.parts;
+      fetch(program, Part(l, index, part));
+    }
+  }
+
+  State state;
+  if (step == Step::kMap) {
+    state = state_of(l.parts);
+    await_tile();
+  } else {
+    for (int part = l.member(); part < l.parts; part += l.team) state.merge(state_of(part));
+    state = merge_team<Program>(l, state);
+  }
+  program.close(row, state, leader && own == 0 && step != Step::kMap);
+  if (step == Step::kMerge) {
+    if (leader) states[int64_t{l.parts} * l.width] = state;
+    return;
+  }
+  map(program, tile, r, row);
+  __syncthreads();
+  tile.flush(program.output());
+}
+
+}  // namespace rows_detail
+
+template <typename Program>
+void run_rows(const Program& program, const Tiling& tiling, cudaStream_t stream) {
+  using namespace rows_detail;
+  using T = typename Program::T;
+  using State = typename Program::State;
+  if (tiling.outer == 0 || tiling.inner == 0) return;
+  const Layout l(tiling, kPack<T>);
+  const bool across_warps = l.team > 1 && l.team << l.member_shift > kWarp;
+  const size_t bytes =
+      Program::kInputs * l.size * sizeof(T) + (across_warps ? l.threads * sizeof(State) : 0);
+  if (l.parts == 1) return launch(whole_kernel<Program>, l.tiles, l.threads, bytes, stream, program, l);
+
+  const int64_t states = l.tiles * (l.parts + 1) * l.width, blocks = l.tiles * l.parts;
+  require(l.width * l.team <= l.threads, "a tile of split rows needs a team for each row");
+  require(states * sizeof(State) + blocks * sizeof(int) <= l.scratch_bytes,
+          "the scratch buffer is too small");
+  Exchange<State> exchange{static_cast<State*>(l.scratch)};
+  exchange.ready = reinterpret_cast<int*>(exchange.states + states);
+  const auto kernel = split_kernel<Program>;
+  const auto take = [&](Step step) {
+    launch(kernel, step == Step::kMerge ? l.tiles : blocks, l.threads, bytes, stream, program, l,
+           exchange, step);
+  };
+  if (program.output() && l.patience >= 0 &&
+      l.parts <= std::min(l.threads, resident_blocks(kernel, l.threads, bytes) / 4)) {
+    check(cudaMemsetAsync(exchange.ready, 0, blocks * sizeof(int), stream));
+    return take(Step::kAll);
+  }
+  take(Step::kReduce);
+  take(Step::kMerge);
+  if (program.output()) take(Step::kMap);
+}
+
+}  // namespace jax_ops::losses

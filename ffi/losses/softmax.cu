@@ -1,0 +1,134 @@
+// Softmax, log-softmax and their gradients, as programs for rows.cuh.
+
+#include "losses/rows.cuh"
+
+namespace jax_ops::losses {
+namespace {
+
+template <typename Element, int kCount>
+struct Program {
+  using T = Element;
+  using Real = Compute<T>;
+  using Values = Real[kCount][kPack<T>];
+  static constexpr int kInputs = kCount, kBlocks = 4;
+
+  struct Row {
+    Real top, factor;
+  };
+
+  const T* inputs[kCount];
+  T* result;
+
+  __device__ const T* input(int slot) const { return inputs[slot]; }
+  JAX_OPS_INLINE T* output() const { return result; }
+  __device__ Row open(int64_t, int64_t) const { return {}; }
+  template <typename State>
+  __device__ void pick(State&, const Row&, const Tile<T>&, int) const {}
+};
+
+template <typename T, typename Base = Program<T, 1>>
+struct Softmax : Base {
+  using Row = typename Base::Row;
+  using Values = typename Base::Values;
+  using State = ExpSum<T>;
+  static constexpr Compute<T> kFiller = -kInfinity<Compute<T>>;
+
+  bool log;
+
+  __device__ void add(State& state, const Row&, Batch, Values& x) const { state.add(x[0]); }
+  __device__ void close(Row& row, const State& state, bool) const {
+    row = {state.top, log ? state.logarithm() : state.inverse()};
+  }
+  __device__ void map(const Row& row, Batch, Values& values) const {
+    if (log) {
+      for (auto& x : values[0]) x = (x - row.top) - row.factor;
+    } else {
+      for (auto& x : values[0]) x = exp_for<T>(x - row.top) * row.factor;
+    }
+  }
+};
+
+// From the result y and its cotangent g: y * (g - sum(y * g)). Masked classes ignore their g.
+template <typename T, typename Base = Program<T, 2>>
+struct SoftmaxBackward : Base {
+  using Row = typename Base::Row;
+  using Values = typename Base::Values;
+  static constexpr Compute<T> kFiller = 0;
+
+  struct State {
+    Compute<T> sum = 0;
+    __device__ void merge(const State& other) { sum += other.sum; }
+  };
+
+  __device__ void add(State& state, const Row&, Batch, Values& values) const {
+    const auto &y = values[0], &g = values[1];
+    Compute<T> sum = 0;
+    for (int i = 0; i < kPack<T>; ++i) {
+      if (y[i] != 0) sum += y[i] * g[i];
+    }
+    state.sum += sum;
+  }
+  __device__ void close(Row& row, const State& state, bool) const { row.factor = state.sum; }
+  __device__ void map(const Row& row, Batch, Values& values) const {
+    auto &y = values[0], &g = values[1];
+    for (int i = 0; i < kPack<T>; ++i) {
+      if (y[i] != 0) y[i] *= g[i] - row.factor;
+    }
+  }
+};
+
+// From the input x: g - softmax(x) * sum(g). The exponential of a rounded result would be too rough.
+template <typename T, typename Base = Program<T, 2>>
+struct LogSoftmaxBackward : Base {
+  using Row = typename Base::Row;
+  using Values = typename Base::Values;
+  static constexpr Compute<T> kFiller = -kInfinity<Compute<T>>;
+
+  struct State {
+    ExpSum<T> powers;
+    Compute<T> sum = 0;
+    __device__ void merge(const State& other) { powers.merge(other.powers), sum += other.sum; }
+  };
+
+  __device__ void add(State& state, const Row&, Batch, Values& values) const {
+    const auto &x = values[0], &g = values[1];
+    state.powers.add(x);
+    Compute<T> sum = 0;
+    for (int i = 0; i < kPack<T>; ++i) {
+      if (x[i] != kFiller) sum += g[i];
+    }
+    state.sum += sum;
+  }
+  __device__ void close(Row& row, const State& state, bool) const {
+    row = {state.powers.top, state.sum * state.powers.inverse()};
+  }
+  __device__ void map(const Row& row, Batch, Values& values) const {
+    auto &x = values[0], &g = values[1];
+    for (int i = 0; i < kPack<T>; ++i) {
+      const auto gradient = g[i] - exp_for<T>(x[i] - row.top) * row.factor;
+      x[i] = x[i] == kFiller ? 0 : gradient;
+    }
+  }
+};
+
+}  // namespace
+
+template <typename T>
+void softmax(const Tiling& tiling, bool log, const T* x, T* y, cudaStream_t stream) {
+  run_rows(Softmax<T>{{{x}, y}, log}, tiling, stream);
+}
+
+template <typename T>
+void softmax_backward(const Tiling& tiling, bool log, const T* kept, const T* cotangent,
+                      T* gradient, cudaStream_t stream) {
+  const Program<T, 2> arrays{{kept, cotangent}, gradient};
+  if (log) return run_rows(LogSoftmaxBackward<T>{arrays}, tiling, stream);
+  run_rows(SoftmaxBackward<T>{arrays}, tiling, stream);
+}
+
+#define INSTANTIATE(T)                                                    \
+  template void softmax(const Tiling&, bool, const T*, T*, cudaStream_t); \
+  template void softmax_backward(const Tiling&, bool, const T*, const T*, T*, cudaStream_t);
+JAX_OPS_EACH_FLOAT(INSTANTIATE)
+
+}  // namespace jax_ops::losses

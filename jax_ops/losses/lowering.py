@@ -1,0 +1,152 @@
+"""Softmax and cross entropy in plain `jnp`.
+
+Nothing here gathers along the classes, so XLA can fuse each pass and shard that axis. The softmax
+functions also take the mesh axes that the classes are split over.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ops._core import checks
+from jax_ops._core.op import Arrays, Axes
+from jax_ops.losses.options import Loss, Operands, Softmax
+
+
+def _sum(x: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
+    return lax.psum(x.sum(axis, keepdims=True), names)
+
+
+def _shifted(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`x` less each row's top, that top, and the sum of exponentials: 1 if all are masked."""
+    top = lax.pmax(lax.stop_gradient(x).max(axis, keepdims=True), names)
+    shifted = x - jnp.where(top == -jnp.inf, 0, top)
+    total = _sum(jnp.exp(shifted), axis, names)
+    return shifted, top, jnp.where(total == 0, 1, total)
+
+
+def softmax(options: Softmax, x: jax.Array, names: Axes = ()) -> tuple[jax.Array]:
+    wide = x.astype(checks.compute_dtype(x))
+    masked = wide == -jnp.inf
+    shifted, _, total = _shifted(freeze(wide, masked), options.axes, names)
+    y = freeze(shifted - jnp.log(total), masked) if options.log else jnp.exp(shifted) / total
+    return (y.astype(x.dtype),)
+
+
+def softmax_tangent(
+    options: Softmax, y: jax.Array, tangent: jax.Array, names: Axes = ()
+) -> tuple[jax.Array]:
+    """The Jacobian of softmax is symmetric, so this is its pullback too."""
+    wide = y.astype(checks.compute_dtype(y))
+    tangent = jnp.where(wide == 0, 0, tangent.astype(wide.dtype))
+    change = jnp.where(wide == 0, 0, tangent - _sum(wide * tangent, options.axes, names))
+    return ((wide * change).astype(y.dtype),)
+
+
+def freeze(x: jax.Array, where: Any) -> jax.Array:
+    """Stops the gradient in places. Unlike a product with 0, this also stops a NaN."""
+    return jnp.where(where, lax.stop_gradient(x), x)
+
+
+def class_index(logits: jax.Array, axis: int) -> jax.Array:
+    shape = [n if i == axis else 1 for i, n in enumerate(logits.shape)]
+    return lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def masked_logits(options: Loss, given: Operands) -> jax.Array:
+    x = given.logits.astype(given.real)
+    if given.limit is None:
+        return x
+    return jnp.where(class_index(x, options.axis) < given.limit, x, -jnp.inf)
+
+
+def judge(options: Loss, labels: jax.Array, classes: int) -> tuple[Any, Any]:
+    """Which rows are ignored, and which have a label out of range. Either may be a plain False."""
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        return False, False
+    ignored = False if options.ignore_index is None else labels == options.ignore_index
+    return ignored, ((labels < 0) | (labels >= classes)) & jnp.logical_not(ignored)
+
+
+def weigh(loss: jax.Array, weights: jax.Array | None, ignored: Any, bad: Any) -> jax.Array:
+    """Rows' losses, from their values before weights and labels have had their say."""
+    if weights is None:
+        return jnp.where(ignored, 0, jnp.where(bad, jnp.nan, loss))
+    weights = weights.astype(loss.dtype)
+    unweighted = weights == 0
+    hidden = ignored | bad | (unweighted & ~jnp.isfinite(loss))
+    product = jnp.where(hidden, 0, weights) * jnp.where(hidden, 0, freeze(loss, unweighted))
+    return jnp.where(bad & ~unweighted, jnp.nan, product)
+
+
+def z_term(options: Loss, top: jax.Array, log_sum: jax.Array) -> jax.Array | float:
+    if not options.z_loss:
+        return 0.0
+    empty = top == -jnp.inf
+    return options.z_loss * jnp.where(empty, jnp.inf, jnp.where(empty, 0, top + log_sum) ** 2)
+
+
+def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
+    axis, real, classes = options.axis, given.real, given.logits.shape[options.axis]
+    ignored, bad = (False, False) if options.shard else judge(options, given.labels, classes)
+    dead = ignored | bad | (given.weights is not None and given.weights == 0)
+    dead = dead if isinstance(dead, bool) else jnp.expand_dims(dead, axis)
+
+    x = masked_logits(options, given)
+    masked, index = x == -jnp.inf, class_index(x, axis)
+    results = {"prediction": jnp.argmax(x, axis).astype(jnp.int32)}
+    x = freeze(x, dead | masked)
+    if options.softcap is not None:
+        x = jnp.where(masked, -jnp.inf, options.softcap * jnp.tanh(x / options.softcap))
+    shifted, top, total = _shifted(x, axis)
+    log_sum = jnp.log(total)
+
+    if given.indexed:
+        target = (index == jnp.expand_dims(given.labels, axis)).astype(real)
+    else:
+        target = freeze(given.labels.astype(real), dead)
+    if options.smoothing:
+        own = jnp.sum(~masked, axis, real) if given.unmasked is None else given.unmasked
+        even = options.smoothing / jnp.expand_dims(own, axis)
+        target = (1 - options.smoothing) * target + jnp.where(masked, 0, even)
+    if given.class_weights is not None:
+        target *= freeze(given.class_weights.astype(real).reshape(index.shape), dead)
+
+    # A masked class, or one whose distance from the top overflows, is infinitely far.
+    far = shifted == -jnp.inf
+    endless = jnp.where(target == 0, 0, lax.stop_gradient(target) * jnp.inf)
+    gap = jnp.where(far, endless, target * -jnp.where(far, 0, shifted)).sum(axis)
+    mass, top, log_sum = jnp.where(masked, 0, target).sum(axis), top.squeeze(axis), log_sum.squeeze(axis)
+    loss = gap + mass * log_sum + z_term(options, top, log_sum)
+    if not options.shard:
+        loss = weigh(loss, given.weights, ignored, bad)
+    return results | {"loss": loss, "log_sum": log_sum, "mass": mass, "top": top}
+
+
+def with_gradient(options: Loss, function: Any, *args: jax.Array, share: Any = 1) -> Arrays:
+    """Adds `share` of the last result, the gradient, to a `function` that gives the others."""
+    given = options.unpack(args)
+    if given.scale is None:
+        return function(options, *args)
+    logits, *others = given._replace(scale=None).arrays
+    fewer = dataclasses.replace(
+        options, operands=options.operands[:-1], results=options.results[:-1]
+    )
+
+    def total(logits: jax.Array) -> tuple[jax.Array, Arrays]:
+        results = function(fewer, logits, *others)
+        return results[0].sum() * given.scale * share, results
+
+    gradient, results = jax.grad(total, has_aux=True)(logits)
+    return (*results, gradient)
+
+
+def cross_entropy(options: Loss, *args: jax.Array) -> Arrays:
+    def rows(options: Loss, *args: jax.Array) -> Arrays:
+        results = _rows(options, options.unpack(args))
+        return tuple(results[name] for name in options.results)
+
+    return with_gradient(options, rows, *args)

@@ -1,0 +1,133 @@
+"""Sums and means of rows' losses."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jax_ops._core import sharding
+from jax_ops._core.op import merge
+from jax_ops.losses import lowering
+from jax_ops.losses.options import Request
+
+
+class CrossEntropyStats(NamedTuple):
+    """By-products of cross entropy. They have no gradient."""
+
+    logsumexp: jax.Array
+    """Of each example's logits."""
+    prediction: jax.Array
+    """Each example's first largest class."""
+    total_weight: jax.Array
+    """The divisor of the mean."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """What labels and weights say about the total, before any logit is read."""
+
+    request: Request
+    total_weight: jax.Array
+    ignored: Any  # For each row, or False.
+    bad: Any  # The same for rows that count and have a label out of range.
+
+    @classmethod
+    def of(
+        cls,
+        request: Request,
+        labels: jax.Array,
+        weights: jax.Array | None,
+        class_weights: jax.Array | None,
+        classes: int,
+        real: np.dtype,
+    ) -> "Reduction":
+        """`labels` has one entry for each row: an index, or else a float that is not read."""
+        names, first = request.axis_name, 0
+        if names is not None:
+            first = lax.axis_index(names) * classes
+        ignored, bad = lowering.judge(request.loss, labels, all_classes(request, classes))
+        shares = jnp.ones_like(labels, real) if weights is None else weights.astype(real)
+        if class_weights is not None and jnp.issubdtype(labels.dtype, jnp.integer):
+            index = jnp.maximum(labels, -1) - first
+            table = sharding.like(class_weights.astype(real), None)
+            looked_up = table.at[index].get(
+                mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding.of(index)
+            )
+            shares *= looked_up if names is None else lax.psum(looked_up, names)
+        total = jnp.where(ignored, 0, shares).sum()
+        return cls(request, total, ignored, bad if weights is None else bad & (weights != 0))
+
+    @property
+    def scale(self) -> jax.Array:
+        if self.request.reduction != "mean":
+            return jnp.ones_like(self.total_weight)
+        empty = self.total_weight == 0
+        return jnp.where(empty, 0, 1 / jnp.where(empty, 1, self.total_weight))
+
+    def finish(self, total: jax.Array | None, rows: dict[str, jax.Array]) -> Any:
+        """The result of `cross_entropy`, given `scaled_sum` of the rows unless nothing is summed."""
+        loss = rows["loss"] if total is None else total + jnp.where(jnp.any(self.bad), jnp.nan, 0)
+        if "prediction" not in rows:
+            return loss
+        stats = rows["top"] + rows["log_sum"], rows["prediction"], self.total_weight
+        return loss, CrossEntropyStats(*lax.stop_gradient(stats))
+
+
+def all_classes(request: Request, classes: int) -> int:
+    """The classes on all devices, given those on this one."""
+    return classes if request.axis_name is None else classes * lax.psum(1, request.axis_name)
+
+
+def scaled_sum(losses: jax.Array, bad: Any, scale: jax.Array) -> jax.Array:
+    """Leaves out the NaN of a bad label, which would reach every weight through the divisor."""
+    return jnp.where(scale == 0, 0, jnp.where(bad, 0, losses).sum()) * scale
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _dot(gradient: jax.Array, tangent: jax.Array, real: jax.Array) -> jax.Array:
+    """The checkpoint keeps the gradient in its own dtype until the backward pass."""
+    return jnp.sum(gradient.astype(real.dtype) * tangent.astype(real.dtype))
+
+
+def in_one_pass(
+    value: Callable[..., tuple[jax.Array, Any]],
+    value_and_gradients: Callable[..., tuple[tuple[jax.Array, Any], Sequence[Any]]],
+    count: int,
+) -> Callable[..., tuple[jax.Array, Any]]:
+    """`value`, which gives a scalar and by-products, with gradients made in the forward pass.
+
+    The backward pass only scales them, and XLA removes a scaling by the constant 1.
+
+    Args:
+      value_and_gradients: `(wanted, *args)` gives `value(*args)` and the gradients of the first
+        `count` arguments. Derivatives in any other argument go through `value`.
+    """
+
+    def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple:
+        leaves, tree = jax.tree.flatten(args)
+        moving = [not isinstance(t, SymbolicZero) for t in jax.tree.leaves(tangents)]
+        wanted = tuple(t is not None and not isinstance(t, SymbolicZero) for t in tangents[:count])
+        if sum(moving) > sum(wanted):
+
+            def of_moving(*some: jax.Array) -> tuple[jax.Array, Any]:
+                return value(*tree.unflatten(merge(tuple(moving), some, leaves)))
+
+            pairs = (tuple(compress(side, moving)) for side in (leaves, jax.tree.leaves(tangents)))
+            total, change, rest = jax.jvp(of_moving, *pairs, has_aux=True)
+        else:
+            (total, rest), gradients = value_and_gradients(wanted, *args)
+            zero = jnp.zeros((), total.dtype)
+            change = sum(_dot(*pair, zero) for pair in compress(zip(gradients, tangents, strict=False), wanted))
+        still = jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), rest)
+        return (total, rest), (change, still)
+
+    function = jax.custom_jvp(value)
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function

@@ -1,0 +1,48 @@
+"""Logits of more than 2**32 elements."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ops
+from tests.helpers import assert_close, normal, with_gradients
+from tests.losses.data import classes
+from tests.oracles import losses as oracle
+
+pytestmark = [pytest.mark.gpu, pytest.mark.large]
+
+
+@pytest.mark.parametrize(
+    ("shape", "repeated"),
+    [((3, 1001), 0), ((3, 50_257), 0), ((3, 19, 301), 0), ((1, 19, 301), 2)],
+    ids=["short", "long", "planes", "one-huge-plane"],
+)
+def test_more_than_2_to_the_32(shape, repeated):
+    few, labels = normal(0, shape, "bfloat16"), classes(1, shape[:1] + shape[2:], shape[1])
+    repeats = 2**32 // few.size + 100
+
+    def tiled(array):
+        times = [1] * array.ndim
+        times[-1 if repeated else 0] = repeats
+        return jnp.tile(array, times)
+
+    def ends(array, like):
+        array, count = (array.T, like.shape[-1]) if repeated else (array, len(like))
+        return [part.T if repeated else part for part in (array[:count], array[-count:])]
+
+    def step(op, cotangent, *arrays):
+        result, (gradient,) = with_gradients(op)(*map(tiled, (cotangent, *arrays)))
+        return list(zip(ends(result, cotangent), ends(gradient, few), strict=True))
+
+    op = functools.partial(jax_ops.softmax, axis=1, implementation="cuda")
+    cotangent = normal(2, shape, "bfloat16")
+    got = jax.jit(step, static_argnums=0)(op, cotangent, few)
+    assert_close(got, [oracle.softmax(few, axis=1, cotangent=cotangent)] * 2)
+
+    options, cotangent = {"axis": 1, "reduction": "none"}, normal(2, labels.shape)
+    op = functools.partial(jax_ops.cross_entropy, implementation="cuda", **options)
+    got = jax.jit(step, static_argnums=0)(op, cotangent, few, labels)
+    assert_close(got, [oracle.cross_entropy(few, labels, cotangent=cotangent, **options)] * 2)

@@ -1,0 +1,94 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jax_ops
+from tests.helpers import assert_close, kernel_calls, normal, with_gradients
+from tests.oracles import losses as oracle
+
+both = pytest.mark.parametrize("log", [False, True])
+
+
+def check(x, axis, log, implementation, cotangent=None):
+    op = jax_ops.log_softmax if log else jax_ops.softmax
+    cotangent = normal(1, x.shape, x.dtype) if cotangent is None else cotangent
+    step = with_gradients(functools.partial(op, axis=axis, implementation=implementation))
+    got = jax.jit(step)(cotangent, x)
+    expected = oracle.softmax(x, axis=axis, log=log, cotangent=cotangent)
+    assert_close(got[0], expected[0])
+    # The gradient is a difference of terms as large as the cotangent.
+    assert_close(got[1], expected[1], scale=None if x.shape[axis] > 8 else 1)
+    return got
+
+
+@given(
+    before=st.lists(st.integers(1, 9), max_size=2),
+    classes=st.integers(1, 40) | st.integers(41, 3000),
+    after=st.lists(st.integers(1, 12), max_size=2),
+    log=st.booleans(),
+    dtype=st.sampled_from(["float32", "bfloat16", "float16", "float64"]),
+)
+def test_any_shape(implementation, before, classes, after, log, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        check(normal(0, (*before, classes, *after), dtype), len(before), log, implementation)
+
+
+@both
+@pytest.mark.parametrize("axis", [(0, 2), (2, 1), (), None])
+def test_several_axes_and_where(implementation, log, axis):
+    x, where = normal(0, (3, 4, 5)), normal(1, (4, 1)) < 1
+    ours, theirs = (getattr(m, "log_softmax" if log else "softmax") for m in (jax_ops, jax.nn))
+    cotangent = normal(2, x.shape) * where
+    ours = functools.partial(ours, axis=axis, where=where, implementation=implementation)
+    got = jax.jit(with_gradients(ours))(cotangent, x)
+    assert_close(got, jax.jit(with_gradients(lambda x: theirs(x, axis, where)))(cotangent, x))
+
+
+@both
+@pytest.mark.parametrize(("classes", "axis"), [(9, 1), (9, 0), (40_000, 1)])
+def test_masks_bad_values_and_huge_logits_stay_in_their_rows(implementation, log, classes, axis):
+    x, cotangent = normal(0, (8, classes)), normal(1, (8, classes))
+    x[0], x[1, :-2], x[2, 3], x[3, 4] = -np.inf, -np.inf, np.nan, np.inf
+    x[4], x[5, 1:] = 1e8, np.finfo("float32").min if not log else -50
+    cotangent[:2, 0] = np.inf
+    y, (gradient,) = check(np.moveaxis(x, 1, axis), axis, log, implementation, np.moveaxis(cotangent, 1, axis))
+    y, gradient = (np.moveaxis(a, axis, 1) for a in (y, gradient))
+    assert np.all(y[0] == (-np.inf if log else 0))
+    assert not gradient[0].any()
+    assert np.isnan(y).all(1).tolist() == np.isnan(y).any(1).tolist() == [0, 0, 1, 1, 0, 0, 0, 0]
+
+
+def test_small_probabilities_are_accurate(implementation):
+    x = -np.arange(80, dtype="float32")
+    expected, _ = oracle.softmax(x, cotangent=x)
+    np.testing.assert_allclose(jax_ops.softmax(x, implementation=implementation), expected, rtol=5e-7)
+
+
+def test_softmax_keeps_its_result_and_has_a_forward_mode_kernel(as_if_built):
+    x = jnp.asarray(normal(0, (4, 8)))
+    y, pullback = jax.vjp(jax_ops.softmax, x)
+    (kept,) = jax.tree.leaves(pullback)
+    assert np.array_equal(kept, y)
+    calls = kernel_calls(lambda x: jax.jvp(jax_ops.softmax, (x,), (x,)), x)
+    assert calls == ["softmax_backward", "softmax_forward"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((np.ones((2, 0)),), ValueError, "x must have between 1 and"),
+        ((np.ones(3), 1), ValueError, "x must have an axis 1"),
+        ((np.ones(3), (0, -1)), ValueError, "axis must not name an axis twice"),
+        ((np.ones(3), 0.0), TypeError, "axis must be a static integer"),
+        ((np.ones(3), 0, np.ones(3)), TypeError, "where must have dtype bool"),
+        ((np.ones(3), 0, np.ones(2, bool)), ValueError, "where must broadcast"),
+    ],
+)
+def test_mistakes(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jax_ops.softmax(*arguments)

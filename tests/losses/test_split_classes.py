@@ -1,0 +1,98 @@
+"""Classes that are sharded over devices, as in tensor-parallel training."""
+
+import functools
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_ops
+from tests.conventions.test_sharding import AUTO, EXPLICIT, each_axis_type, make_mesh
+from tests.helpers import assert_close, normal, with_gradients
+from tests.losses.data import classes, cross_entropy, linear_cross_entropy, positive
+from tests.oracles import losses as oracle
+
+pytestmark = pytest.mark.sampled
+ROWS, CLASSES = 8, 64
+GRID = P("data", "model")
+OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 4.0, "num_classes": 60}
+
+
+def run(step, axis_type, specs, arrays):
+    """The results, and the most elements that one collective moves."""
+    mesh = make_mesh(axis_type, axis_type)
+    placed = jax.device_put(list(arrays), [NamedSharding(mesh, spec) for spec in specs])
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step).lower(*placed).compile()
+    pattern = r"= (.*) (?:all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\("
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(re.findall(pattern, compiled.as_text())))
+    return compiled(*placed), max((math.prod(map(int, s.split(","))) for s in shapes), default=0)
+
+
+def awkward(soft=False):
+    x, labels, weights = normal(0, (ROWS, CLASSES)), classes(1, (ROWS,), 30), positive(2, (ROWS,))
+    x[0, 32:], x[1], weights[1], labels[4:] = -np.inf, np.nan, 0, [59, 32, -100, 64]
+    labels = np.float32(labels[:, None] % 60 == np.arange(CLASSES)) if soft else labels
+    return x, labels, weights, positive(3, (CLASSES,))
+
+
+@each_axis_type
+@pytest.mark.parametrize("log", [False, True])
+def test_softmax(route, axis_type, log):
+    x, cotangent = normal(0, (ROWS, CLASSES)), normal(1, (ROWS, CLASSES))
+    x[0, :32], x[1] = -np.inf, -np.inf
+    op = functools.partial(jax_ops.log_softmax if log else jax_ops.softmax, implementation=route)
+    got, traffic = run(with_gradients(op), axis_type, (GRID, GRID), (cotangent, x))
+    assert_close(got, oracle.softmax(x, log=log, cotangent=cotangent))
+    assert traffic <= ROWS or route == "cuda"
+
+
+@each_axis_type
+def test_training_step(route, axis_type):
+    x, labels, weights, class_weights = arrays = awkward()
+    labels[7], x[2:] = 0, x[2:] + 3 * np.arange(CLASSES) / CLASSES
+    op = functools.partial(cross_entropy, implementation=route, return_stats=True, **OPTIONS)
+    specs = GRID, P("data"), P("data"), P()
+    ((loss, stats), gradient), traffic = run(jax.value_and_grad(op, has_aux=True), axis_type, specs, arrays)
+    expected, (d_x, *_) = oracle.cross_entropy(*arrays, cotangent=1, **OPTIONS)
+    assert_close((loss, gradient), (expected, d_x))
+    assert stats.prediction.tolist() == x[:, :60].argmax(1).tolist()
+    assert traffic <= 2 * ROWS
+
+
+@each_axis_type
+@pytest.mark.parametrize("soft", [False, True])
+def test_every_gradient_of_each_row(route, axis_type, soft):
+    arrays, cotangent = awkward(soft), normal(4, (ROWS,))
+    op = functools.partial(cross_entropy, implementation=route, reduction="none", **OPTIONS)
+    specs = P("data"), GRID, GRID if soft else P("data"), P("data"), P("model")
+    got, traffic = run(with_gradients(op), axis_type, specs, (cotangent, *arrays))
+    assert_close(got, oracle.cross_entropy(*arrays, cotangent=cotangent, reduction="none", **OPTIONS))
+    assert traffic <= CLASSES  # The class weights' gradient.
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_axis_name(route, check_vma):
+    x, labels, weights, class_weights = awkward()
+    arrays = x + np.float32(1e4), labels % 50, weights, class_weights
+    op = functools.partial(cross_entropy, implementation=route, axis_name="model", label_smoothing=0.1)
+    specs = P(None, "model"), P(), P(), P("model")
+    op = jax.shard_map(op, in_specs=specs, out_specs=P(), check_vma=check_vma)
+    got, _ = run(with_gradients(op), EXPLICIT, (P(), *specs), (np.float32(2), *arrays))
+    assert_close(got, oracle.cross_entropy(*arrays, cotangent=2, label_smoothing=0.1))
+
+
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_linear(route, axis_type, reduction):
+    arrays = normal(0, (32, 2)), normal(1, (2, CLASSES)), classes(2, (32,), 60), normal(3, (CLASSES,))
+    options = OPTIONS | {"reduction": reduction}
+    op = functools.partial(linear_cross_entropy, chunk_size=16, implementation=route, **options)
+    specs = P(), P("data"), P(None, "model"), P("data"), P("model")
+    got, traffic = run(with_gradients(op), axis_type, specs, (np.float32(2), *arrays))
+    assert_close(got, oracle.linear_cross_entropy(*arrays, cotangent=2, **options))
+    assert traffic <= 2 * CLASSES  # The kernel's gradient. A chunk of logits is 8 times that.

@@ -3,19 +3,22 @@
 import argparse
 import fnmatch
 import json
+import os
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from benchmarks import hinge, report
-from benchmarks.measure import PASSES, measure
+from benchmarks import hinge, losses, report, torch_peers
+from benchmarks.measure import PASSES, Trial
 from benchmarks.workload import OURS
 from jax_ops.diagnostics import why_no_kernels
 
-FAMILIES = (hinge,)
+FAMILIES = (hinge, losses)
 
 
 def main() -> None:
@@ -24,7 +27,7 @@ def main() -> None:
     parser.add_argument("--nearby", type=int, default=12, help="random shapes for each family")
     parser.add_argument("--no-peers", action="store_true", help="time only jax_ops")
     parser.add_argument(
-        "--output", type=Path, default=Path("build/benchmark.json"), help="the .md goes beside it"
+        "--output", type=Path, default=Path("build/benchmark.json"), help="rows that are not run stay in this file; the .md goes beside it"
     )
     options = parser.parse_args()
     workloads = []
@@ -34,15 +37,22 @@ def main() -> None:
     chosen = [w for w in workloads if any(fnmatch.fnmatch(w.name, p) for p in options.patterns)]
     if not chosen:
         parser.error(f"no workload matches; there are {', '.join(w.name for w in workloads)}")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Torch needs memory too.
     if reason := why_no_kernels():
         sys.exit(f"The benchmark times the CUDA kernels, but {reason}.")
 
     setting = {"device": jax.devices()[0].device_kind, "JAX": jax.__version__}
+    for package in ("torch", "torchvision", "liger_kernel"):
+        if torch_peers.installed(package):
+            setting[package] = metadata.version(package)
     results: dict[str, Any] = {"setting": setting, "workloads": {}}
+    if options.output.exists() and (old := json.loads(options.output.read_text()))["setting"] == setting:
+        results = old
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    for workload in chosen:
-        names = [n for n in workload.contenders if n.startswith(OURS) or not options.no_peers]
-        contenders = measure(workload, names)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        trials = [Trial(workload, not options.no_peers, pool) for workload in chosen]
+    for workload, trial in zip(chosen, trials, strict=True):
+        contenders = trial.measure()
         times = " / ".join(f"{contenders[OURS][which]['ms']:.3f}" for which in PASSES)
         print(f"{workload.name}: {times} ms", file=sys.stderr, flush=True)
         results["workloads"][workload.name] = {

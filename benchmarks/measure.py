@@ -4,14 +4,15 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.workload import LOWERING, Workload
+from benchmarks import torch_peers
+from benchmarks.workload import LOWERING, OURS, Workload
 from jax_ops._core.op import restrict
 
 QUEUE_SECONDS = 0.03
@@ -31,7 +32,7 @@ def milliseconds(function: Callable[[], Any], wait: Callable[[Any], Any]) -> flo
 
     queue(1)
     calls = math.ceil(QUEUE_SECONDS / queue(2))
-    return 1e3 * statistics.median(queue(calls) for _ in range(QUEUES))
+    return round(1e3 * statistics.median(queue(calls) for _ in range(QUEUES)), 4)
 
 
 def _both_passes(function: Callable[..., jax.Array], differentiate: Sequence[int]) -> Callable:
@@ -39,6 +40,8 @@ def _both_passes(function: Callable[..., jax.Array], differentiate: Sequence[int
         mask = tuple(i in differentiate for i in range(len(args)))
         restricted, varied = restrict(lambda *args: [function(*args)], args, mask)
         (result,), pullback = jax.vjp(restricted, *varied)
+        if result.ndim == 0:  # A loss.
+            return result, *pullback((jnp.ones_like(result),))
         # A network has other work between the passes, so XLA may not fuse them here either.
         result, cotangent = lax.optimization_barrier((result, cotangent))
         return result, *pullback((cotangent,))
@@ -57,36 +60,67 @@ def _compile(lowered: jax.stages.Lowered) -> tuple[Any, float]:
     return lowered.compile(), time.perf_counter() - start
 
 
-def measure(workload: Workload, names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """For each named contender and pass: time, memory, compile time and error."""
-    args = jax.jit(workload.arrays)(jax.random.key(0))
-    result = jax.eval_shape(workload.contenders[LOWERING], *args)
-    cotangent = jax.random.normal(jax.random.key(1), result.shape, result.dtype)
-    operands = {"forward": tuple(args), "both": (cotangent, *args)}
+class Trial:
+    """A workload's programs. They compile on `pool`, which should be idle before `measure`."""
 
-    with ThreadPoolExecutor() as pool:
-        jobs = {}
-        for name in dict.fromkeys((LOWERING, *names)):
+    def __init__(self, workload: Workload, peers: bool, pool: Executor) -> None:
+        self.workload = workload
+        self.names = [name for name in workload.contenders if peers or name.startswith(OURS)]
+        self.with_torch = peers and torch_peers.installed("torch")
+        key = jax.random.key(0)
+        args = jax.eval_shape(workload.arrays, key)
+        result = jax.eval_shape(workload.contenders[LOWERING], *args)
+
+        def arrays(key: jax.Array) -> tuple[jax.Array, ...]:
+            cotangent = jax.random.normal(jax.random.fold_in(key, 1), result.shape)
+            return cotangent.astype(result.dtype), *workload.arrays(key)
+
+        self.arrays = pool.submit(_compile, jax.jit(arrays).lower(key))
+        self.programs: dict[tuple[str, str], Future] = {}
+        for name in dict.fromkeys((LOWERING, *self.names)):
             function = workload.contenders[name]
-            steps = function, _both_passes(function, workload.differentiate)
-            for which, step in zip(PASSES, steps, strict=True):
-                jobs[name, which] = pool.submit(_compile, jax.jit(step).lower(*operands[which]))
+            both = jax.jit(_both_passes(function, workload.differentiate))
+            self.programs[name, "forward"] = pool.submit(_compile, jax.jit(function).lower(*args))
+            self.programs[name, "both"] = pool.submit(_compile, both.lower(result, *args))
+        outputs = result, *(args[i] for i in workload.differentiate)
+        self.errors = [pool.submit(_compile, _relative_error.lower(a, a)) for a in outputs]
 
-    def figures(name: str, which: str, expected: Sequence[jax.Array]) -> dict[str, float]:
-        program, seconds = jobs[name, which].result()
-        pairs = zip(jax.tree.leaves(program(*operands[which])), expected, strict=False)
-        errors = [(float(_relative_error(a, b)), a.dtype) for a, b in pairs]
-        for error, dtype in errors:
-            if not error < max(1e-3, 2 * float(jnp.finfo(dtype).eps)):
-                raise RuntimeError(f"{workload.name}: {name} is off by {error:.1e} in pass {which}")
-        memory = program.memory_analysis()
-        return {
-            "ms": round(milliseconds(lambda: program(*operands[which]), jax.block_until_ready), 4),
-            "scratch_bytes": memory.temp_size_in_bytes,
-            "data_bytes": memory.argument_size_in_bytes + memory.output_size_in_bytes,
-            "compile_seconds": round(seconds, 2),
-            "error": float(f"{max(error for error, _ in errors):.1e}"),
-        }
+    def measure(self) -> dict[str, dict[str, Any]]:
+        """For each contender and pass: time and error, and for JAX's also memory and compile time."""
+        cotangent, *args = self.arrays.result()[0](jax.random.key(0))
+        operands = {"forward": args, "both": (cotangent, *args)}
+        expected = self.programs[LOWERING, "both"].result()[0](*operands["both"])
 
-    expected = jobs[LOWERING, "both"].result()[0](*operands["both"])
-    return {name: {which: figures(name, which, expected) for which in PASSES} for name in names}
+        def check(name: str, results: Sequence[jax.Array]) -> float:
+            worst = 0.0
+            for job, got, wanted in zip(self.errors, results, expected, strict=False):
+                error = float(job.result()[0](got.astype(wanted.dtype), wanted))
+                if not error < max(1e-3, 2 * float(jnp.finfo(got.dtype).eps)):
+                    raise RuntimeError(f"{self.workload.name}: {name} is off by {error:.1e}")
+                worst = max(worst, error)
+            return float(f"{worst:.1e}")
+
+        def of_jax(name: str, which: str) -> dict[str, float]:
+            program, seconds = self.programs[name, which].result()
+            memory = program.memory_analysis()
+            return {
+                "error": check(name, jax.tree.leaves(program(*operands[which]))),
+                "ms": milliseconds(lambda: program(*operands[which]), jax.block_until_ready),
+                "scratch_bytes": memory.temp_size_in_bytes,
+                "data_bytes": memory.argument_size_in_bytes + memory.output_size_in_bytes,
+                "compile_seconds": round(seconds, 2),
+            }
+
+        def of_torch(name: str, function: Callable) -> dict[str, dict[str, float]]:
+            steps = torch_peers.passes(function, self.workload.differentiate, cotangent, args)
+            errors = [check(name, torch_peers.to_jax(step())) for step in steps]
+            return {
+                which: {"error": error, "ms": milliseconds(step, torch_peers.wait)}
+                for which, step, error in zip(PASSES, steps, errors, strict=True)
+            }
+
+        figures = {name: {which: of_jax(name, which) for which in PASSES} for name in self.names}
+        for name, function in self.workload.torch_contenders.items() if self.with_torch else ():
+            figures[name] = of_torch(name, function)
+            torch_peers.release()
+        return figures

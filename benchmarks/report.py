@@ -28,9 +28,16 @@ def _line(name: str, row: Mapping[str, Any]) -> dict[str, str]:
         "Target": target + ("" if all(met) else " **missed**"),
         "Share of floor": _pair((f / t for f, t in zip(row["floor"], ours, strict=True)), ".0%"),
         "Peak MB": _pair(((f["scratch_bytes"] + f["data_bytes"]) / 1e6 for f in figures), ".0f"),
-        "Scratch / data": _pair((f["scratch_bytes"] / f["data_bytes"] for f in figures), ".2f"),
+        "Scratch MB": _pair((f["scratch_bytes"] / 1e6 for f in figures), ".1f"),
         "Compile s": _pair((f["compile_seconds"] for f in figures), ".1f"),
     }
+
+
+def _table(lines: list[dict[str, str]]) -> str:
+    """A peer that only some rows have keeps its place among the columns."""
+    columns = dict.fromkeys(key for line in sorted(lines, key=len, reverse=True) for key in line)
+    cells = [[line.get(column, "") for column in columns] for line in lines]
+    return tabulate(cells, list(columns), "github", disable_numparse=True)
 
 
 def markdown(results: Mapping[str, Any]) -> str:
@@ -46,5 +53,5 @@ def markdown(results: Mapping[str, Any]) -> str:
         "plus backward. See the [method](../../docs/benchmarks.md).",
     ]
     for title, lines in families.items():
-        parts += [f"## {title}", tabulate(lines, "keys", "github", disable_numparse=True)]
+        parts += [f"## {title}", _table(lines)]
     return "\n\n".join(parts) + "\n"

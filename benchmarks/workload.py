@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 
@@ -10,6 +11,7 @@ LOWERING = "lowering"  # The op with implementation="xla", which every result is
 
 # The limits of an H100 80GB HBM3, for the floors.
 COPY_BYTES_PER_MS = 3.025e9
+BF16_FLOPS_PER_MS = 798e9
 SHARED_ACCESSES_PER_MS = 132 * 1.98e6  # Each multiprocessor serves one warp-wide word a cycle.
 
 Pair = tuple[float, float]  # Milliseconds: forward, and forward plus backward.
@@ -23,6 +25,7 @@ class Workload:
       differentiate: The positions of the arguments whose gradients are timed.
       contenders: Functions that compute the same result. Names that start with `OURS` are the
         library's, and the others are peers.
+      torch_contenders: More peers, which take and give Torch tensors.
       floor: The least time that the card's nearest limit allows.
       target: The times to reach.
       speedup: How many times faster than the fastest peer the library has to be.
@@ -36,3 +39,4 @@ class Workload:
     floor: Pair
     target: Pair | None = None
     speedup: float = 1
+    torch_contenders: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)

@@ -23,6 +23,7 @@ from jax_ops._core import dispatch, primitive, sharding
 from jax_ops._core.op import Call, Spread
 
 TARGET = "test_opaque"
+_in_use = jax.make_user_context(False)  # Keeps stand-ins and real calls apart in `jit`'s caches.
 
 
 @functools.cache
@@ -81,8 +82,5 @@ def installed():
         stand_in = dataclasses.replace(op, options=op, spread=spread, **functions)
         return run(stand_in, implementation, *args)
 
-    # Some ops keep a `jit` of their own around the call, which must not carry over.
-    jax.clear_caches()
-    with mock.patch.object(dispatch, "run", run_stand_in), jax.default_device("cpu"):
+    with mock.patch.object(dispatch, "run", run_stand_in), jax.default_device("cpu"), _in_use(True):
         yield
-    jax.clear_caches()

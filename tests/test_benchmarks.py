@@ -1,16 +1,24 @@
 """The benchmark's machinery, on tiny shapes. Nothing here asserts a time."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks import hinge, measure, report
+from benchmarks import hinge, losses, measure, report
 from benchmarks.workload import OURS
 
 TINY = [
     hinge._workload(hinge.Row("hinge/conv", 2, 3, 4, (5, 6), 3, 2), -1),
     hinge._workload(hinge.Row("hinge/forest", 5, 3, 4, (), None, 2, "fern", (2,)), -1),
+    losses._workload(losses.Row("xent/planes", (2, 3, 4), "float32", None, 1)),
 ]
+
+
+def measured(workload, peers=True):
+    with ThreadPoolExecutor() as pool:
+        trial = measure.Trial(dataclasses.replace(workload, torch_contenders={}), peers, pool)
+    return trial.measure()
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +28,7 @@ def short_queues(monkeypatch):
 
 @pytest.mark.parametrize("workload", TINY, ids=lambda workload: workload.name)
 def test_contenders_agree_and_are_reported(workload):
-    contenders = measure.measure(workload, list(workload.contenders))
+    contenders = measured(workload)
     assert all(passes["both"]["error"] < 1e-5 for passes in contenders.values())
     row = vars(workload) | {"contenders": contenders, "target": (0, 0)}
     assert "**missed**" in report.markdown({"setting": {}, "workloads": {workload.name: row}})
@@ -30,4 +38,4 @@ def test_a_wrong_result_is_not_timed():
     workload = TINY[1]
     wrong = {**workload.contenders, OURS: lambda *args: 1.01 * workload.contenders[OURS](*args)}
     with pytest.raises(RuntimeError, match=r"jax_ops is off by 1\.0e-02"):
-        measure.measure(dataclasses.replace(workload, contenders=wrong), [OURS])
+        measured(dataclasses.replace(workload, contenders=wrong), peers=False)

@@ -1,0 +1,66 @@
+"""Peers that are written in Torch. They take part only where it is installed."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def eager_and_compiled(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    @functools.cache
+    def compiled() -> Callable[..., Any]:
+        import torch
+
+        torch.compiler.reset()  # Or it stops compiling after a few shapes.
+        return torch.compile(function, dynamic=False)
+
+    return {"Torch": function, "torch.compile": lambda *args: compiled()(*args)}
+
+
+def passes(
+    function: Callable[..., Any],
+    differentiate: Sequence[int],
+    cotangent: jax.Array,
+    args: Sequence[jax.Array],
+) -> tuple[Callable[[], tuple], Callable[[], tuple]]:
+    """The forward pass and both passes, on copies of the arrays: some peers overwrite theirs."""
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    tensors = [torch.from_dlpack(array).clone() for array in args]
+    tensors = [t if t.is_floating_point() else t.long() for t in tensors]
+    varied = [t.detach().requires_grad_(i in differentiate) for i, t in enumerate(tensors)]
+    given = torch.from_dlpack(cotangent) if cotangent.ndim else None
+
+    def both() -> tuple:
+        result = function(*varied)
+        return result, *torch.autograd.grad(result, [varied[i] for i in differentiate], given)
+
+    return lambda: (function(*tensors),), both
+
+
+def wait(_: Any) -> None:
+    import torch
+
+    torch.cuda.synchronize()
+
+
+def to_jax(tensors: Sequence[Any]) -> list[jax.Array]:
+    import torch
+
+    dense = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors]
+    return [jnp.from_dlpack(tensor) for tensor in dense]
+
+
+def release() -> None:
+    """Hands Torch's cached memory back, for JAX's next workload."""
+    import torch
+
+    torch.cuda.empty_cache()

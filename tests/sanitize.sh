@@ -4,6 +4,8 @@ set -u
 cd "$(dirname "$0")/.."
 # One allocation for each buffer, so that an access past its end is seen.
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform
+# XLA's autotuner reads memory that nothing wrote.
+export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0"
 
 sanitize() {
   local tool=$1 filter=(--kernel-name kns=jax_ops)

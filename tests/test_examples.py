@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from jax_ops.diagnostics import why_no_kernels
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -20,3 +22,12 @@ def test_digits():
     output = run("digits")
     assert f"Implementation: {'xla' if why_no_kernels() else 'cuda'}" in output
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 96
+
+
+def test_language_model():
+    output = run("language_model", "--steps", "30")
+    curves = np.float32(re.findall(r"loss, step \d+ +(\S+) +(\S+)", output))
+    np.testing.assert_allclose(curves[:, 1], curves[:, 0], rtol=5e-3)
+    assert curves[-1, 1] < curves[0, 1] - 2
+    theirs, ours = map(int, re.search(r"MB +(\d+) +(\d+)", output).groups())
+    assert ours < theirs

@@ -14,17 +14,19 @@ constexpr Real kInfinity = cuda::std::numeric_limits<Real>::infinity();
 template <typename Real>
 constexpr Real kLowest = cuda::std::numeric_limits<Real>::lowest();
 
-// The exponential, as accurate as data of type T deserves. The hardware's has a relative error of
-// about |x| * 2**-23, far below the rounding of a half type.
+// In float32 the hardware's exponential, whose relative error is about (2 + |x|) * 2**-23. That
+// suits half types, and sums whose largest term is exp(0).
+__device__ __forceinline__ float quick_exp(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
+}
+__device__ __forceinline__ double quick_exp(double x) { return exp(x); }
+
+// The exponential, as accurate as a result of type T deserves.
 template <typename T>
 __device__ __forceinline__ Compute<T> exp_for(Compute<T> x) {
-  if constexpr (sizeof(T) == 2) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
-    return power;
-  } else {
-    return exp(x);
-  }
+  return sizeof(T) == 2 ? quick_exp(x) : exp(x);
 }
 
 template <typename T>

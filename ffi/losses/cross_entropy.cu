@@ -37,7 +37,7 @@ struct Best {
   }
 };
 
-// Probabilities, smoothing and predictions take more registers, and so a kernel of their own.
+// Probabilities, smoothing, a cap and predictions take more registers, and so a kernel of their own.
 template <typename T, bool kRich>
 struct Sums {
   ExpSum<T> powers;
@@ -88,6 +88,7 @@ struct Program {
   int64_t inner;
   int classes;
   bool one_group;
+  bool extras;  // Whether any option beyond labels and weights is in use. Short rows feel each test.
   Real per_class;  // Scales the uniform sums, which could otherwise overflow.
   Real per_cap;
 
@@ -95,11 +96,16 @@ struct Program {
   JAX_OPS_INLINE T* output() const { return p.gradient; }
 
   __device__ __forceinline__ Row open(int64_t index, int64_t offset) const {
-    const int64_t group = one_group ? 0 : index / p.group_rows;
-    Row row{index, offset, p.class_weights[group], p.labels ? __ldg(p.labels + index) : -1};
-    row.limit = p.limit.data ? *p.limit[group] : classes;
-    row.weight = p.weights ? __ldg(p.weights + index) : 1;
-    row.cotangent = p.d_loss ? __ldg(p.d_loss + index) : p.scale.data ? *p.scale[group] : 1;
+    Row row{index, offset, nullptr, !kRich || p.labels ? __ldg(p.labels + index) : -1, classes, 1, 1};
+    if (p.weights) row.weight = __ldg(p.weights + index);
+    const Real* cotangent = p.d_loss ? p.d_loss + index : p.scale.data;
+    if (kRich || extras) {
+      const int64_t group = one_group ? 0 : index / p.group_rows;
+      row.class_weights = p.class_weights[group];
+      if (p.limit.data) row.limit = __ldg(p.limit[group]);
+      if (p.scale.data) cotangent = p.scale[group];
+    }
+    if (cotangent) row.cotangent = __ldg(cotangent);
     return row;
   }
 
@@ -112,14 +118,13 @@ struct Program {
   __device__ __forceinline__ void add(State& state, const Row& row, Batch batch,
                                       Real (&values)[1][N]) const {
     auto& x = values[0];
-    mask(row, batch, x);
     if constexpr (kRich) {
       // Classes come in order, so only a larger one can win.
       for (int i = 0; p.prediction && i < N; ++i) {
         if (!(x[i] <= state.best.value) && !isnan(state.best.value)) state.best = {x[i], batch.index(i)};
       }
     }
-    if (p.softcap != 0) {
+    if (kRich && p.softcap != 0) {
       for (Real& value : x) value = capped(value);
     }
     const Real before = state.powers.top;
@@ -146,15 +151,22 @@ struct Program {
   }
 
   __device__ __forceinline__ void close(Row& row, const State& state, bool report) const {
+    kRich || extras ? close_with<true>(row, state, report) : close_with<false>(row, state, report);
+  }
+
+  template <bool kExtras>
+  __device__ __forceinline__ void close_with(Row& row, const State& state, bool report) const {
+    const bool shard = kExtras && p.shard, z_loss = kExtras && p.z_loss != 0;
     const bool labelled = 0 <= row.label && row.label < classes;
-    const bool judged = p.labels && !p.shard;
+    const bool judged = (!kRich || p.labels) && !shard;
     const bool silent = row.weight == 0 || (judged && row.label == p.ignore_index);
     const bool bad = judged && !labelled;
     const Real top = state.powers.top, log_sum = state.powers.logarithm();
     const Real peak = state.powers.sum == 0 ? kFiller : top;
 
     Weighted<Real> total;
-    const Real at_label = labelled ? (1 - p.smoothing) * class_weight(row, row.label) : 0;
+    Real at_label = labelled;
+    if (kExtras && labelled) at_label = (1 - p.smoothing) * class_weight(row, row.label);
     total.add(at_label, state.picked, top);
     Real even = 0;
     if constexpr (kRich) {
@@ -164,13 +176,13 @@ struct Program {
       total.gap += state.given.gap + even / per_class * state.uniform.gap;
     }
 
-    const Real weight = p.shard ? 1 : row.weight, logsumexp = peak + log_sum;
+    const Real weight = shard ? 1 : row.weight, logsumexp = peak + log_sum;
     if (report && p.loss) {
       Real loss = total.gap + total.mass * log_sum;
-      if (p.z_loss != 0) loss += p.z_loss * logsumexp * logsumexp;
-      p.loss[row.index] = p.shard ? loss : silent ? 0 : bad ? kNan<Real> : weight * loss;
+      if (z_loss) loss += p.z_loss * logsumexp * logsumexp;
+      p.loss[row.index] = shard ? loss : silent ? 0 : bad ? kNan<Real> : weight * loss;
     }
-    if (report && p.top) {
+    if (kExtras && report && p.top) {
       p.log_sum[row.index] = log_sum, p.mass[row.index] = total.mass, p.top[row.index] = peak;
     }
     if constexpr (kRich) {
@@ -180,8 +192,8 @@ struct Program {
 
     const Real g = row.cotangent * weight;
     Real to_log_sum = g * total.mass;
-    if (p.z_loss != 0) to_log_sum += g * 2 * p.z_loss * logsumexp;
-    if (p.d_log_sum) to_log_sum += p.d_log_sum[row.index];
+    if (z_loss) to_log_sum += g * 2 * p.z_loss * logsumexp;
+    if (kExtras && p.d_log_sum) to_log_sum += p.d_log_sum[row.index];
     row.top = top, row.per_power = to_log_sum * state.powers.inverse();
     row.at_label = g * at_label, row.per_given = g * (1 - p.smoothing), row.even = g * even;
     row.dead = silent || bad;
@@ -193,15 +205,20 @@ struct Program {
       for (Real& value : x) value = 0;
       return;
     }
-    mask(row, batch, x);
-    if (p.softcap != 0) {
+    if (kRich && p.softcap != 0) {
       for (Real& value : x) value = capped(value);
     }
     Real gradient[N];
-    const int label = row.label - batch.first;
+#pragma unroll
+    for (int i = 0; i < N; ++i) gradient[i] = exp_for<T>(x[i] - row.top) * row.per_power;
+    const unsigned label = static_cast<unsigned>(row.label) - batch.first;
+    // Without a NaN factor, a masked class has the gradient 0 already.
+    if (!kRich && batch.step == 1 && label >= N && isfinite(row.per_power)) {
+      for (int i = 0; i < N; ++i) x[i] = gradient[i];
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      gradient[i] = exp_for<T>(x[i] - row.top) * row.per_power;
       if (label == i * batch.step) gradient[i] -= row.at_label;
     }
     if constexpr (kRich) {
@@ -218,7 +235,7 @@ struct Program {
         for (int i = 0; i < N; ++i) gradient[i] -= row.per_given * targets[i];
       }
     }
-    if (p.softcap != 0) {
+    if (kRich && p.softcap != 0) {
 #pragma unroll
       for (int i = 0; i < N; ++i) gradient[i] *= (p.softcap - x[i]) * per_cap * (1 + x[i] * per_cap);
     }
@@ -228,15 +245,7 @@ struct Program {
 
  private:
   __device__ __forceinline__ Real capped(Real x) const {
-    return p.softcap == 0 || x == kFiller ? x : p.softcap * tanh(x * per_cap);
-  }
-
-  __device__ __forceinline__ void mask(const Row& row, Batch batch, Real (&x)[N]) const {
-    if (!p.limit.data || batch.index(N - 1) < row.limit) return;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (batch.index(i) >= row.limit) x[i] = kFiller;
-    }
+    return !kRich || p.softcap == 0 || x == kFiller ? x : p.softcap * tanh(x * per_cap);
   }
 
   __device__ __forceinline__ Real class_weight(const Row& row, int index) const {
@@ -262,10 +271,12 @@ struct Program {
 template <bool kRich, typename T>
 void run(const Tiling& tiling, const CrossEntropy<T>& p, cudaStream_t stream) {
   using Real = Compute<T>;
+  const bool one_group = p.group_rows == tiling.outer * tiling.inner;
+  const bool extras = !one_group || p.class_weights.data || p.limit.data || p.z_loss != 0 || p.shard || p.top || p.d_log_sum;
   const Program<T, kRich> program{p,
                                   tiling.inner,
                                   static_cast<int>(tiling.classes),
-                                  p.group_rows == tiling.outer * tiling.inner,
+                                one_group, extras,
                                   std::ldexp(Real{1}, -ceil_log2(tiling.classes)),
                                   p.softcap == 0 ? 0 : 1 / p.softcap};
   run_rows(program, tiling, stream);
@@ -275,7 +286,7 @@ void run(const Tiling& tiling, const CrossEntropy<T>& p, cudaStream_t stream) {
 
 template <typename T>
 void cross_entropy(const Tiling& tiling, const CrossEntropy<T>& p, cudaStream_t stream) {
-  if (!p.labels || p.smoothing != 0 || p.prediction) return run<true>(tiling, p, stream);
+  if (!p.labels || p.smoothing != 0 || p.softcap != 0 || p.prediction) return run<true>(tiling, p, stream);
   run<false>(tiling, p, stream);
 }
 

@@ -17,7 +17,8 @@ struct Tiling {
   int64_t outer, classes, inner;
   int slabs, part, width;  // A tile's extent along each axis.
   int threads, team;       // Threads of a block, and of a row. Both are powers of two.
-  int patience;            // Cycles to wait for the other parts of a row. Negative: never wait.
+  int patience;            // Cycles to wait for the other parts of a row.
+  int ahead;               // How many elements before their use arrays are drawn into the L2 cache.
   void* scratch;
   int64_t scratch_bytes;
 };

@@ -7,7 +7,7 @@
 // A program has:
 //   T, kInputs, kFiller, input(slot), output()   The arrays. Without an output nothing is mapped.
 //   State, with merge(other)                     What a reduction yields. `State{}` is neutral.
-//   Row open(row, offset)                        Loads what it needs to know about a row.
+//   Row open(row, offset)                        Loads what it needs. Classes from `limit` on are filler.
 //   pick(state, row, tile, row in tile)          Called once for each part of a row.
 //   add(state, row, batch, values)
 //   close(row, state, report)                    Given the whole row's state. One thread reports.
@@ -32,13 +32,13 @@ struct ExpSum {
 #pragma unroll
     for (int i = 0; i < N; ++i) higher = fmax(higher, x[i]);
 #pragma unroll
-    for (int i = 0; i < N; ++i) fresh += exp_for<T>(x[i] - higher);
-    sum = sum * exp_for<T>(top - higher) + fresh;
+    for (int i = 0; i < N; ++i) fresh += quick_exp(x[i] - higher);
+    sum = sum * quick_exp(top - higher) + fresh;
     top = higher;
   }
 
   __device__ __forceinline__ void merge(const ExpSum& other) {
-    const Real ratio = exp_for<T>(-fabs(top - other.top));
+    const Real ratio = quick_exp(-fabs(top - other.top));
     sum = top < other.top ? sum * ratio + other.sum : other.sum * ratio + sum;
     top = fmax(top, other.top);
   }
@@ -86,6 +86,8 @@ template <typename Program, typename T>
 __device__ __forceinline__ void fetch(const Program& program, const Tile<T>& tile) {
 #pragma unroll
   for (int slot = 0; slot < Program::kInputs; ++slot) tile.fetch(program.input(slot), slot);
+#pragma unroll
+  for (int slot = 0; slot < Program::kInputs; ++slot) tile.prefetch(program.input(slot));
 }
 
 __device__ __forceinline__ void await_tile() {
@@ -104,9 +106,9 @@ template <typename Program, typename T, typename Row>
 __device__ __forceinline__ auto reduce(const Program& program, const Layout& l, const Tile<T>& tile,
                                        int r, const Row& row) {
   typename Program::State state;
-  if (r < tile.rows && l.member() == 0) program.pick(state, row, tile, r);
   tile.template sweep<Program::kInputs, false>(
-      r, Program::kFiller, [&](Batch batch, auto& values) { program.add(state, row, batch, values); });
+      r, row.limit, Program::kFiller, [&](Batch batch, auto& values) { program.add(state, row, batch, values); });
+  if (r < tile.rows && l.member() == 0) program.pick(state, row, tile, r);
   __syncwarp();
   return merge_team<Program>(l, state);
 }
@@ -115,7 +117,7 @@ template <typename Program, typename T, typename Row>
 __device__ __forceinline__ void map(const Program& program, const Tile<T>& tile, int r,
                                     const Row& row) {
   tile.template sweep<Program::kInputs, true>(
-      r, Program::kFiller, [&](Batch batch, auto& values) { program.map(row, batch, values); });
+      r, row.limit, Program::kFiller, [&](Batch batch, auto& values) { program.map(row, batch, values); });
 }
 
 template <typename Program>
@@ -123,43 +125,56 @@ __global__ void __launch_bounds__(kMaxThreads, Program::kBlocks)
     whole_kernel(const __grid_constant__ Program program, const __grid_constant__ Layout l) {
   const Tile<typename Program::T> tile(l, blockIdx.x, 0);
   fetch(program, tile);
+  auto next = open(program, tile, l.team_index());
+  await_tile();
+#pragma unroll 1
   for (int first = 0; first < tile.rows; first += l.teams()) {
     const int r = first + l.team_index();
-    auto row = open(program, tile, r);
-    if (first == 0) await_tile();
+    auto row = next;
+    if (first + l.teams() < tile.rows) next = open(program, tile, r + l.teams());
     program.close(row, reduce(program, l, tile, r, row), r < tile.rows && l.member() == 0);
     if (program.output()) map(program, tile, r, row);
   }
-  if (!program.output()) return;
-  __syncthreads();
-  tile.flush(program.output());
+  if (program.output()) tile.flush(program.output());
 }
 
 // Split rows take one launch if their parts can wait for each other, and else one for each step.
 enum class Step { kAll, kReduce, kMerge, kMap };
 
-template <typename State>
-struct Exchange {
-  State* states;  // (tiles, parts + 1, width). The last part holds the merged states.
-  int* ready;     // (tiles, parts)
-};
+// A word of a state that has not arrived. With no flag beside the states, nothing needs a fence.
+// A state that holds these bits loses the last one, which only a NaN or a double can.
+constexpr int kAbsent = -1;
 
-// Whether all parts of a tile are ready within `patience` cycles.
-__device__ __forceinline__ bool await_parts(const int* ready, int parts, int patience) {
-  int flag = 1;
-  if (threadIdx.x < parts) {
-    const long long deadline = clock64() + patience;
-    do {
-      asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(flag) : "l"(ready + threadIdx.x) : "memory");
-    } while (!flag && clock64() < deadline);
+template <typename State>
+__device__ __forceinline__ void publish(State* to, const State& state) {
+  int words[sizeof(State) / 4];
+  memcpy(words, &state, sizeof state);
+#pragma unroll
+  for (int i = 0; i < sizeof(State) / 4; ++i) {
+    reinterpret_cast<volatile int*>(to)[i] = words[i] == kAbsent ? kAbsent - 1 : words[i];
   }
-  return __syncthreads_and(flag);
 }
 
+// False if the state has not arrived by the deadline.
+template <typename State>
+__device__ __forceinline__ bool receive(const State* from, long long deadline, State& state) {
+  bool arrived;
+  do {
+    arrived = true;
+    state = by_words<State>([&](int i) {
+      const int word = reinterpret_cast<const volatile int*>(from)[i];
+      arrived &= word != kAbsent;
+      return word;
+    });
+  } while (!arrived && clock64() < deadline);
+  return arrived;
+}
+
+// `states` is (tiles, width, parts + 1). The last part holds the merged state.
 template <typename Program, typename State = typename Program::State>
 __global__ void __launch_bounds__(kMaxThreads, Program::kBlocks)
     split_kernel(const __grid_constant__ Program program, const __grid_constant__ Layout l,
-                 Exchange<State> exchange, Step step) {
+                 State* states, Step step) {
   using Part = Tile<typename Program::T>;
   unsigned index = blockIdx.x;
   const int own = step == Step::kMerge ? 0 : take_digit(index, l.parts), r = l.team_index();
@@ -167,45 +182,43 @@ __global__ void __launch_bounds__(kMaxThreads, Program::kBlocks)
   if (step != Step::kMerge) fetch(program, tile);
   auto row = open(program, tile, r);
   const bool leader = r < tile.rows && l.member() == 0;
-  State* states = exchange.states + int64_t{index} * (l.parts + 1) * l.width + min(r, tile.rows - 1);
-  const auto state_of = [&](int64_t part) {
-    const int* words = reinterpret_cast<const int*>(states + part * l.width);
-    return by_words<State>([&](int i) { return __ldcg(words + i); });
-  };
-
-  if (step == Step::kAll || step == Step::kReduce) {
-    int* ready = exchange.ready + int64_t{index} * l.parts;
-    // Nothing makes the card run the other parts now. If they are late, this block reduces them
-    // itself, to the same bits. So it can never hang.
-    for (int part = own;;) {
-      await_tile();
-      const State state = reduce(program, l, Part(l, index, part), r, row);
-      if (leader) states[int64_t{part} * l.width] = state;
-      if (step == Step::kReduce) return;
-      __syncthreads();
-      if (threadIdx.x == 0) asm volatile("st.release.gpu.b32 [%0], 1;" ::"l"(ready + part) : "memory");
-      const bool done = await_parts(ready, l.parts, part == own ? l.patience : 0);
-      if (done && part == own) break;
-      part = done ? own : (part + 1) % l.parts;
-      fetch(program, Part(l, index, part));
-    }
-  }
+  states += (int64_t{index} * l.width + min(r, tile.rows - 1)) * (l.parts + 1);
 
   State state;
   if (step == Step::kMap) {
-    state = state_of(l.parts);
+    state = states[l.parts];
     await_tile();
   } else {
-    for (int part = l.member(); part < l.parts; part += l.team) state.merge(state_of(part));
+    // Nothing makes the card run the other parts now. If they are late, this block reduces them
+    // itself, to the same bits. So it can never hang.
+    for (Part part = tile;;) {
+      if (step != Step::kMerge) {
+        await_tile();
+        state = reduce(program, l, part, r, row);
+        if (leader) publish(states + part.index, state);
+        if (step == Step::kReduce) return;
+      }
+      const long long deadline = clock64() + (part.index == own ? l.patience : 0);
+      bool done = true;
+      state = {};
+      for (int other = l.member(); other < l.parts; other += l.team) {
+        State its;
+        done &= receive(states + other, deadline, its);
+        state.merge(its);
+      }
+      done = __syncthreads_and(done);
+      if (done && part.index == own) break;
+      part = Part(l, index, done ? own : (part.index + 1) % l.parts);
+      fetch(program, part);
+    }
     state = merge_team<Program>(l, state);
   }
   program.close(row, state, leader && own == 0 && step != Step::kMap);
   if (step == Step::kMerge) {
-    if (leader) states[int64_t{l.parts} * l.width] = state;
+    if (leader) states[l.parts] = state;
     return;
   }
   map(program, tile, r, row);
-  __syncthreads();
   tile.flush(program.output());
 }
 
@@ -223,20 +236,16 @@ void run_rows(const Program& program, const Tiling& tiling, cudaStream_t stream)
       Program::kInputs * l.size * sizeof(T) + (across_warps ? l.threads * sizeof(State) : 0);
   if (l.parts == 1) return launch(whole_kernel<Program>, l.tiles, l.threads, bytes, stream, program, l);
 
-  const int64_t states = l.tiles * (l.parts + 1) * l.width, blocks = l.tiles * l.parts;
+  const int64_t state_bytes = l.tiles * l.width * (l.parts + 1) * sizeof(State);
   require(l.width * l.team <= l.threads, "a tile of split rows needs a team for each row");
-  require(states * sizeof(State) + blocks * sizeof(int) <= l.scratch_bytes,
-          "the scratch buffer is too small");
-  Exchange<State> exchange{static_cast<State*>(l.scratch)};
-  exchange.ready = reinterpret_cast<int*>(exchange.states + states);
+  require(state_bytes <= l.scratch_bytes, "the scratch buffer is too small");
   const auto kernel = split_kernel<Program>;
   const auto take = [&](Step step) {
-    launch(kernel, step == Step::kMerge ? l.tiles : blocks, l.threads, bytes, stream, program, l,
-           exchange, step);
+    launch(kernel, l.tiles * (step == Step::kMerge ? 1 : l.parts), l.threads, bytes, stream, program,
+           l, static_cast<State*>(l.scratch), step);
   };
-  if (program.output() && l.patience >= 0 &&
-      l.parts <= std::min(l.threads, resident_blocks(kernel, l.threads, bytes) / 4)) {
-    check(cudaMemsetAsync(exchange.ready, 0, blocks * sizeof(int), stream));
+  if (program.output() && l.parts <= resident_blocks(kernel, l.threads, bytes) / 4) {
+    check(cudaMemsetAsync(l.scratch, kAbsent, state_bytes, stream));
     return take(Step::kAll);
   }
   take(Step::kReduce);

@@ -13,6 +13,7 @@ struct Program {
   static constexpr int kInputs = kCount, kBlocks = 4;
 
   struct Row {
+    static constexpr int limit = INT_MAX;
     Real top, factor;
   };
 

@@ -22,6 +22,10 @@ struct Layout : Tiling {
   int packs;               // The most that a run touches.
   int size;                // Elements of shared memory for one array.
   int slab_pitch, class_pitch;
+  bool aligned;      // Every run is whole packs.
+  int lane_bits;     // Then two to the power of this many threads copy a run.
+  int lead;  // From a run to the one that is prefetched beside it.
+  int team_bits;
   int member_shift;  // A thread's place in its team is this bit of its index and those above.
   bool packed;       // A thread reads neighbouring classes of its row, a pack at a time.
   Divisor by_packs, by_width;
@@ -34,24 +38,26 @@ struct Layout : Tiling {
     runs = kOne, stride = 0, pitch = 0, slab_pitch = part * width, class_pitch = width;
     if (width < inner) {
       runs = kPerClass, stride = inner, count = part, length = width;
-    } else if (slabs > 1 && slab_pitch % (2 * pack) == 0) {
+    } else if (slabs > 1 && slab_pitch % (2 * pack) == 0 && (inner > 1 || team < 8)) {
       // Without a gap, all rows would start in the same few banks.
       runs = kPerSlab, stride = slab_pitch, count = slabs, length = slab_pitch;
     }
-    const bool aligned = runs != kOne && stride % pack == 0 && length % pack == 0;
+    aligned = runs != kOne && stride % pack == 0 && length % pack == 0;
     packs = ceil_div(length, pack) + !aligned;
     if (runs == kPerClass) class_pitch = pitch = packs * pack + stride % pack;
     if (runs == kPerSlab) slab_pitch = pitch = length + pack;
     size = (ceil_div((count - 1) * pitch, pack) + packs + 1) * pack;
+    lane_bits = std::min(ceil_log2(packs), ceil_log2(threads)), team_bits = ceil_log2(team);
     member_shift = inner == 1 ? 0 : ceil_log2(threads / team);
     packed = inner == 1 && (classes % pack == 0 || classes >= 16 * pack);
+    lead = runs == kPerClass ? std::min(ahead / classes, inner) / width * width : ahead;
     by_packs = Divisor(packs), by_width = Divisor(width);
   }
 
   __device__ int member() const { return threadIdx.x >> member_shift & (team - 1); }
-  __device__ int teams() const { return threads >> (__ffs(team) - 1); }
+  __device__ int teams() const { return threads >> team_bits; }
   __device__ int team_index() const {
-    return inner == 1 ? threadIdx.x >> (__ffs(team) - 1) : threadIdx.x & (teams() - 1);
+    return inner == 1 ? threadIdx.x >> team_bits : threadIdx.x & (teams() - 1);
   }
 };
 
@@ -72,124 +78,190 @@ class Tile {
   using Real = Compute<T>;
   static constexpr int N = kPack<T>;
 
-  int rows, first_class, classes;
+  int index, rows, first_class, classes;
   int64_t first_row;
 
-  __device__ __forceinline__ Tile(const Layout& layout, unsigned tile, int part) : l_(layout) {
-    const int64_t column = int64_t{take_digit(tile, l_.columns)} * l_.width;
-    const int64_t slab = int64_t{tile} * l_.slabs;
-    const int slabs = min(int64_t{l_.slabs}, l_.outer - slab);
-    const int width = min(int64_t{l_.width}, l_.inner - column);
-    first_class = part * l_.part;
-    classes = min(int64_t{l_.part}, l_.classes - first_class);
+  __device__ __forceinline__ Tile(const Layout& layout, unsigned tile, int part) : index(part), layout_(&layout) {
+    const int64_t column = layout_->columns == 1 ? 0 : int64_t{take_digit(tile, layout_->columns)} * layout_->width;
+    const int64_t slab = int64_t{tile} * layout_->slabs;
+    const int slabs = min(int64_t{layout_->slabs}, layout_->outer - slab);
+    const int width = min(int64_t{layout_->width}, layout_->inner - column);
+    first_class = part * layout_->part;
+    classes = min(int64_t{layout_->part}, layout_->classes - first_class);
     rows = slabs * width;
-    first_row = slab * l_.inner + column;
-    origin_ = (slab * l_.classes + first_class) * l_.inner + column;
-    runs_ = l_.runs == Layout::kOne ? 1 : l_.runs == Layout::kPerSlab ? slabs : classes;
-    length_ = l_.runs == Layout::kOne       ? rows * classes
-              : l_.runs == Layout::kPerSlab ? width * classes
+    column_ = column;
+    first_row = slab * layout_->inner + column;
+    origin_ = (slab * layout_->classes + first_class) * layout_->inner + column;
+    runs_ = layout_->runs == Layout::kOne ? 1 : layout_->runs == Layout::kPerSlab ? slabs : classes;
+    length_ = layout_->runs == Layout::kOne       ? rows * classes
+              : layout_->runs == Layout::kPerSlab ? width * classes
                                             : width;
   }
 
   // Starts to copy an array into slot `slot` of shared memory.
   __device__ __forceinline__ void fetch(const T* array, int slot) const {
-    const int64_t end = l_.outer * l_.classes * l_.inner;
-    for_each_pack([&](int64_t at, int cell, int) {
-      copy_async_prefix(cells(slot) + cell, array + at, min(end - at, int64_t{N}) * sizeof(T));
-    });
+    for_each_pack(
+        array, cells(slot), [](const T* at, T* cell) { copy_async_prefix(cell, at, 16); },
+        [&](const T* at, T* cell, int) {
+          const int64_t left = array + layout_->outer * layout_->classes * layout_->inner - at;
+          copy_async_prefix(cell, at, min(left, int64_t{N}) * sizeof(T));
+        });
   }
 
-  // Copies slot 0 to an array.
+  // Draws a later block's tile into the L2 cache. Memory then stays busy while blocks compute or
+  // wait, and their own copies take a short and even time.
+  __device__ __forceinline__ void prefetch(const T* array) const {
+    const Layout& l = *layout_;
+    const bool apart = l.runs == Layout::kPerClass;
+    const int runs = apart ? runs_ : 1, length = apart ? length_ : runs_ * length_;
+    const int64_t first = origin_ + l.lead + (apart && column_ + l.lead >= l.inner ? (l.classes - 1) * l.inner : 0);
+    if (l.lead == 0 || first + (runs - 1) * l.stride + length > l.outer * l.classes * l.inner) return;
+    const int bits = apart ? max(l.lane_bits - 3, 0) : 31 - __clz(l.threads), line = 8 * N;
+#pragma unroll 1
+    for (int run = threadIdx.x >> bits; run < runs; run += l.threads >> bits) {
+#pragma unroll 1
+      for (int i = (threadIdx.x & ((1 << bits) - 1)) * line; i < length; i += line << bits) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(array + first + run * l.stride + i));
+      }
+    }
+  }
+
+  // Copies slot 0 to an array, after all threads' sweeps.
   __device__ __forceinline__ void flush(T* array) const {
-    for_each_pack([&](int64_t at, int cell, int in_run) {
-      if (in_run >= 0 && in_run + N <= length_) {
-        __stcs(reinterpret_cast<uint4*>(array + at), *reinterpret_cast<uint4*>(cells(0) + cell));
-        return;
-      }
+    __syncthreads();
+    for_each_pack(
+        array, cells(0),
+        [&](T* at, T* cell) {
+          __stcs(reinterpret_cast<uint4*>(at), *reinterpret_cast<uint4*>(cell));
+        },
+        [&](T* at, T* cell, int in_run) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (in_run + i >= 0 && in_run + i < length_) array[at + i] = cells(0)[cell + i];
-      }
-    });
+          for (int i = 0; i < N; ++i) {
+            if (in_run + i >= 0 && in_run + i < length_) at[i] = cell[i];
+          }
+        });
   }
 
   // Where a row has its class 0 in the array.
   __device__ __forceinline__ int64_t offset(int row) const {
-    const int slab = l_.by_width.quotient(row);
-    return origin_ + (slab * l_.classes - first_class) * l_.inner + (row - slab * l_.width);
+    const int slab = layout_->by_width.quotient(row);
+    return origin_ + (slab * layout_->classes - first_class) * layout_->inner + (row - slab * layout_->width);
   }
 
   __device__ __forceinline__ Real read(int row, int index) const {
-    return cells(0)[start(row) + (index - first_class) * l_.class_pitch];
+    return cells(0)[start(row) + (index - first_class) * layout_->class_pitch];
   }
 
-  // Calls visit(batch, values) on this thread's share of a row. `values` has a pack for each
-  // slot. With kWrite, the first pack then replaces slot 0.
+  // Calls visit(batch, values) on this thread's share of a row. `values` has a pack for each slot,
+  // with `filler` for classes from `limit` on. With kWrite, the first pack then replaces slot 0.
   template <int kSlots, bool kWrite, typename Visit>
-  __device__ __forceinline__ void sweep(int row, Real filler, Visit visit) const {
+  __device__ __forceinline__ void sweep(int row, int limit, Real filler, Visit visit) const {
     if (row >= rows) return;
-    const int begin = start(row), step = l_.packed ? 1 : l_.team, apart = step * l_.class_pitch;
-    const int stop = classes, advance = l_.team * N;
-    for (int k = l_.packed ? l_.member() * N - begin % N : l_.member(); k < stop; k += advance) {
-      const Batch batch{first_class + k, step, first_class, stop};
-      const bool whole = k >= 0 && k + (N - 1) * step < stop;
-      T* at = cells(0) + begin + k * l_.class_pitch;
+    const int begin = start(row), step = layout_->packed ? 1 : layout_->team, advance = layout_->team * N;
+    const int apart = step * layout_->class_pitch * sizeof(T), slot_bytes = layout_->size * sizeof(T);
+    const int readable = max(min(limit, first_class + classes), first_class) - first_class;
+    const int last_whole = readable - 1 - (N - 1) * step;
+    int k = layout_->packed ? layout_->member() * N - (begin & (N - 1)) : layout_->member();
+    SharedPointer<T> at(cells(0) + begin + k * layout_->class_pitch);
+
+
+    const auto take = [&](auto packed, auto whole) {
+      const Batch batch{first_class + k, packed ? 1 : step, first_class, classes};
       Real values[kSlots][N];
 #pragma unroll
       for (int s = 0; s < kSlots; ++s) {
-        const T* from = at + s * l_.size;
-        if (whole && l_.packed) {
-          load_pack(from, values[s]);
-        } else if (whole) {
-#pragma unroll
-          for (int i = 0; i < N; ++i) values[s][i] = from[i * apart];
-        } else {
-#pragma unroll
-          for (int i = 0; i < N; ++i) values[s][i] = batch.holds(i) ? Real(from[i * apart]) : filler;
-        }
-      }
-      visit(batch, values);
-      if constexpr (kWrite) {
-        if (whole && l_.packed) {
-          store_pack(at, values[0]);
+        if constexpr (packed) {
+          load_pack(&at.at_byte(s * slot_bytes), values[s]);
         } else {
 #pragma unroll
           for (int i = 0; i < N; ++i) {
-            if (batch.holds(i)) at[i * apart] = T(values[0][i]);
+            const bool inside = whole || static_cast<unsigned>(k + i * step) < readable;
+            values[s][i] = inside ? Real(at.at_byte(s * slot_bytes + i * apart)) : filler;
           }
         }
       }
-    }
+      visit(batch, values);
+      if constexpr (kWrite && packed) {
+        store_pack(&at[0], values[0]);
+      } else if constexpr (kWrite) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          if (whole || batch.holds(i)) at.at_byte(i * apart) = T(values[0][i]);
+        }
+      }
+      k += advance, at.address += advance * layout_->class_pitch * sizeof(T);
+    };
+    constexpr std::true_type yes;
+    constexpr std::false_type no;
+#pragma unroll 1
+    do {
+      if (k >= 0 && layout_->packed) {
+#pragma unroll 1
+        while (k <= last_whole) take(yes, yes);
+      } else if (k >= 0) {
+#pragma unroll 1
+        while (k <= last_whole) take(no, yes);
+      }
+      if (k < classes) take(no, no);
+    } while (k < classes);
   }
 
  private:
   __device__ __forceinline__ T* cells(int slot) const {
-    return shared_memory<T>() + slot * l_.size;
+    return shared_memory<T>() + slot * layout_->size;
   }
   __device__ __forceinline__ int shift() const { return origin_ & (N - 1); }
   __device__ __forceinline__ int start(int row) const {
-    const int slab = l_.by_width.quotient(row);
-    return shift() + slab * l_.slab_pitch + (row - slab * l_.width);
+    const int slab = layout_->by_width.quotient(row);
+    return shift() + slab * layout_->slab_pitch + (row - slab * layout_->width);
   }
 
-  // Calls move(offset in the array, offset in shared memory, offset in the run) for aligned packs.
-  template <typename Move>
-  __device__ __forceinline__ void for_each_pack(Move move) const {
-    if (l_.runs == Layout::kOne) {
-      for (int i = threadIdx.x * N - shift(); i < length_; i += l_.threads * N) {
-        move(origin_ + i, shift() + i, i);
+  // Calls whole(pack in the array, pack in shared memory) for the packs within the runs, and
+  // edge(the same, the pack's offset in its run) for those that stick out.
+  template <typename Pointer, typename Whole, typename Edge>
+  __device__ __forceinline__ void for_each_pack(Pointer array, T* cells, Whole whole,
+                                                Edge edge) const {
+    array += origin_, cells += shift();
+    const auto series = [&](int64_t at, int cell, int64_t step, int cell_step, int index, int stop,
+                            int index_step) {
+      Pointer from = array + at;
+      SharedPointer<T> to(cells + cell);
+#pragma unroll 2
+      for (; index < stop; index += index_step, from += step, to.address += cell_step * sizeof(T)) {
+        whole(from, &to[0]);
       }
-      return;
-    }
-    for (int i = threadIdx.x; i < runs_ * l_.packs; i += l_.threads) {
-      const int run = l_.by_packs.quotient(i), first = shift() + run * l_.pitch;
-      const int in_run = (i - run * l_.packs) * N - (first & (N - 1));
-      if (in_run < length_) move(origin_ + run * l_.stride + in_run, first + in_run, in_run);
+    };
+    if (layout_->runs == Layout::kOne) {
+      const int head = -shift() & (N - 1), tail = length_ - ((length_ + shift()) & (N - 1));
+      const int first = head + threadIdx.x * N, step = layout_->threads * N;
+      series(first, first, step, step, first, tail, step);
+      const int end = threadIdx.x == 0 ? -shift() : tail;
+      if (threadIdx.x == 0 ? head > 0 : threadIdx.x == 1 && head <= tail && tail < length_) {
+        edge(array + end, cells + end, end);
+      }
+    } else if (layout_->aligned) {
+      const int run = threadIdx.x >> layout_->lane_bits, step = layout_->threads >> layout_->lane_bits;
+#pragma unroll 1
+      for (int i = (threadIdx.x - (run << layout_->lane_bits)) * N; i < length_; i += N << layout_->lane_bits) {
+        series(run * layout_->stride + i, run * layout_->pitch + i, step * layout_->stride, step * layout_->pitch, run,
+               runs_, step);
+      }
+    } else {
+#pragma unroll 1
+      for (int pack = threadIdx.x; pack < runs_ * layout_->packs; pack += layout_->threads) {
+        const int run = layout_->by_packs.quotient(pack), first = run * layout_->pitch;
+        const int i = (pack - run * layout_->packs) * N - ((shift() + first) & (N - 1));
+        if (i >= 0 && i + N <= length_) {
+          whole(array + run * layout_->stride + i, cells + first + i);
+        } else if (i < length_) {
+          edge(array + run * layout_->stride + i, cells + first + i, i);
+        }
+      }
     }
   }
 
-  const Layout& l_;
-  int64_t origin_;
+  const Layout* layout_;
+  int64_t origin_, column_;
   int runs_, length_;
 };
 

@@ -38,7 +38,7 @@ def _softmax_call(name: str, options: Softmax, wanted: int | None, *args: jax.Ar
     groups = _group_count(args)
     shape = _three_axes(args[0].shape, groups, options.start, options.stop)
     operands = [_fold(array, groups, shape) for array in args]
-    plan, scratch = tiling.plan(operands[0], len(args), state_words=3)
+    plan, scratch = tiling.plan(operands[0], len(args), True, state_words=3)
     types = jax.ShapeDtypeStruct(shape, args[0].dtype), scratch
     result, _ = extension.call(name, types, *operands, tiling=plan, log=options.log)
     return (_unfold(result, groups, wanted, args[0]),)
@@ -77,8 +77,8 @@ def _cross_entropy(
 
     types = dict.fromkeys(STATS, (rows, real))
     types |= {"prediction": (rows, np.dtype("int32")), "gradient": (shape, logits.dtype)}
-    plain = given.indexed and not options.smoothing and "prediction" not in results
-    plan, scratch = tiling.plan(logits, 1, state_words=3 if plain else 10)
+    plain = given.indexed and not (options.smoothing or options.softcap or "prediction" in results)
+    plan, scratch = tiling.plan(logits, 1, "gradient" in results, state_words=3 if plain else 10)
     outputs = extension.call(
         "cross_entropy",
         [jax.ShapeDtypeStruct(s if n in results else (0,), t) for n, (s, t) in types.items()]

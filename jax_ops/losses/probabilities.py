@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops._core import checks, dispatch
+from jax_ops._core import checks, dispatch, sharding
 from jax_ops._core.dispatch import Implementation
 from jax_ops._core.op import Arrays, Axes, Op, Spread, numbered
 from jax_ops.losses import kernels, lowering
@@ -80,9 +80,9 @@ def _normalize(
     options = Softmax(start, start + len(axes), log)
     function = _log_softmax if log else _softmax
     if tuple(axes) == options.axes:
-        return function(options, implementation, x)
+        return sharding.like(function(options, implementation, x), x)
     y = function(options, implementation, jnp.moveaxis(x, axes, options.axes))
-    return jnp.moveaxis(y, options.axes, axes)
+    return sharding.like(jnp.moveaxis(y, options.axes, axes), x)
 
 
 def _spread(options: Softmax, _: str | None, names: Axes, *args: jax.Array) -> Arrays:

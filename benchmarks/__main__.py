@@ -27,7 +27,10 @@ def main() -> None:
     parser.add_argument("--nearby", type=int, default=12, help="random shapes for each family")
     parser.add_argument("--no-peers", action="store_true", help="time only jax_ops")
     parser.add_argument(
-        "--output", type=Path, default=Path("build/benchmark.json"), help="rows that are not run stay in this file; the .md goes beside it"
+        "--output",
+        type=Path,
+        default=Path("build/benchmark.json"),
+        help="rows that are not run stay in this file; the .md goes beside it",
     )
     options = parser.parse_args()
     workloads = []
@@ -46,7 +49,10 @@ def main() -> None:
         if torch_peers.installed(package):
             setting[package] = metadata.version(package)
     results: dict[str, Any] = {"setting": setting, "workloads": {}}
-    if options.output.exists() and (old := json.loads(options.output.read_text()))["setting"] == setting:
+    if (
+        options.output.exists()
+        and (old := json.loads(options.output.read_text()))["setting"] == setting
+    ):
         results = old
     options.output.parent.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -73,7 +73,8 @@ def nearby(rng: random.Random, index: int) -> Workload:
         target=None,
         speedup=1,
     )
-    return _workload(row, rng.choice((-1, 1)) if row.image else -1)
+    workload = _workload(row, rng.choice((-1, 1)) if row.image else -1)
+    return dataclasses.replace(workload, time_peers=not row.image)
 
 
 def _workload(row: Row, channel_axis: int) -> Workload:

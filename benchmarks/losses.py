@@ -64,7 +64,9 @@ def workloads() -> Iterator[Workload]:
 def nearby(rng: random.Random, index: int) -> Workload:
     row = ROWS[index % len(ROWS)]
     shape = tuple(round(n * rng.uniform(0.6, 1.3)) for n in row.shape)
-    workload = _workload(dataclasses.replace(row, name=f"{row.name}~{index}", shape=shape, target=None))
+    workload = _workload(
+        dataclasses.replace(row, name=f"{row.name}~{index}", shape=shape, target=None)
+    )
     return dataclasses.replace(workload, torch_contenders={})
 
 

@@ -17,6 +17,7 @@ from jax_ops._core.op import restrict
 
 QUEUE_SECONDS = 0.03
 QUEUES = 5
+SLOW_SECONDS = 0.15  # A call that takes longer is timed once.
 PASSES = ("forward", "both")
 
 
@@ -30,7 +31,8 @@ def milliseconds(function: Callable[[], Any], wait: Callable[[Any], Any]) -> flo
         wait(function())
         return (time.perf_counter() - start) / calls
 
-    queue(1)
+    if queue(1) > SLOW_SECONDS:
+        return round(1e3 * queue(1), 1)
     calls = math.ceil(QUEUE_SECONDS / queue(2))
     return round(1e3 * statistics.median(queue(calls) for _ in range(QUEUES)), 4)
 
@@ -64,7 +66,7 @@ class Trial:
     """A workload's programs. They compile on `pool`, which should be idle before `measure`."""
 
     def __init__(self, workload: Workload, peers: bool, pool: Executor) -> None:
-        self.workload = workload
+        self.workload, peers = workload, peers and workload.time_peers
         self.names = [name for name in workload.contenders if peers or name.startswith(OURS)]
         self.with_torch = peers and torch_peers.installed("torch")
         key = jax.random.key(0)
@@ -86,7 +88,7 @@ class Trial:
         self.errors = [pool.submit(_compile, _relative_error.lower(a, a)) for a in outputs]
 
     def measure(self) -> dict[str, dict[str, Any]]:
-        """For each contender and pass: time and error, and for JAX's also memory and compile time."""
+        """For each contender and pass: time, error, and for JAX's memory and compile time."""
         cotangent, *args = self.arrays.result()[0](jax.random.key(0))
         operands = {"forward": args, "both": (cotangent, *args)}
         expected = self.programs[LOWERING, "both"].result()[0](*operands["both"])

@@ -24,6 +24,8 @@ def _line(name: str, row: Mapping[str, Any]) -> dict[str, str]:
         line["Speed-up"] = _pair(speedups)
         met += [speedup >= row["speedup"] for speedup in speedups]
     target = _pair(row["target"]) if row["target"] else f"{row['speedup']:g}x"
+    if not met:
+        target = ""
     return line | {
         "Target": target + ("" if all(met) else " **missed**"),
         "Share of floor": _pair((f / t for f, t in zip(row["floor"], ours, strict=True)), ".0%"),

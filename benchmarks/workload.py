@@ -26,6 +26,7 @@ class Workload:
       contenders: Functions that compute the same result. Names that start with `OURS` are the
         library's, and the others are peers.
       torch_contenders: More peers, which take and give Torch tensors.
+      time_peers: False where they are too slow to be worth the wait.
       floor: The least time that the card's nearest limit allows.
       target: The times to reach.
       speedup: How many times faster than the fastest peer the library has to be.
@@ -39,4 +40,5 @@ class Workload:
     floor: Pair
     target: Pair | None = None
     speedup: float = 1
+    time_peers: bool = True
     torch_contenders: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)

@@ -61,7 +61,11 @@ def load(vocabulary: int) -> np.ndarray:
     """The words and marks of the docstrings. Token 0 stands for every rare one."""
     library = Path(sysconfig.get_path("stdlib"))
     files = [*library.glob("*.py"), *library.glob("[!t]*/*.py")]
-    source = "".join(path.read_text("utf-8", "replace") for path in sorted(files) if path.parent.name != "site-packages")
+    source = "".join(
+        path.read_text("utf-8", "replace")
+        for path in sorted(files)
+        if path.parent.name != "site-packages"
+    )
     text = " ".join(re.findall(r'(?::\n\s+|^)r?"""(.*?)"""', source, re.DOTALL))
     words = re.findall(r"\w+|[^\w\s]", text)
     common = collections.Counter(words).most_common(vocabulary - 1)
@@ -86,7 +90,9 @@ def train(loss: Loss, text: np.ndarray, options: argparse.Namespace) -> tuple[li
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(parameters, updates), state, value
 
-    starts = np.random.default_rng(0).integers(len(text) - LENGTH, size=(options.steps, options.batch))
+    starts = np.random.default_rng(0).integers(
+        len(text) - LENGTH, size=(options.steps, options.batch)
+    )
     batches, state = text[starts[..., None] + np.arange(LENGTH + 1)], optimizer.init(parameters)
     compiled = step.lower(parameters, state, batches[0]).compile()
     losses, seconds = [], []
@@ -96,7 +102,11 @@ def train(loss: Loss, text: np.ndarray, options: argparse.Namespace) -> tuple[li
         losses.append(float(value))
         seconds.append(time.perf_counter() - start)
     memory: Any = compiled.memory_analysis()
-    return losses, float(np.median(seconds)), memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return (
+        losses,
+        float(np.median(seconds)),
+        memory.argument_size_in_bytes + memory.temp_size_in_bytes,
+    )
 
 
 def main() -> None:
@@ -106,14 +116,21 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=256 if on_gpu else 16, help="sequences")
     parser.add_argument("--vocabulary", type=int, default=16384 if on_gpu else 4096)
     parser.add_argument("--width", type=int, default=256 if on_gpu else 64)
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16" if on_gpu else "float32")
+    parser.add_argument(
+        "--dtype", choices=["bfloat16", "float32"], default="bfloat16" if on_gpu else "float32"
+    )
     options = parser.parse_args()
-    if min(options.steps, options.batch, options.vocabulary, options.width) < 1 or options.width % 4:
+    if (
+        min(options.steps, options.batch, options.vocabulary, options.width) < 1
+        or options.width % 4
+    ):
         parser.error("sizes must be positive, and --width a multiple of 4")
 
     text = load(options.vocabulary)
     print(f"Training on {len(text):,} tokens of Python's documentation.", flush=True)
-    curves, seconds, memory = zip(*(train(loss, text, options) for loss in (optax_loss, fused_loss)), strict=True)
+    curves, seconds, memory = zip(
+        *(train(loss, text, options) for loss in (optax_loss, fused_loss)), strict=True
+    )
     print(f"{'':16}{'Optax':>10}{'jax_ops':>10}")
     for i in np.unique(np.linspace(0, options.steps - 1, 11).astype(int)):
         print(f"{f'loss, step {i + 1}':16}{curves[0][i]:10.4f}{curves[1][i]:10.4f}")

@@ -14,4 +14,15 @@ from jax_ops.losses import (
 )
 
 __version__ = "0.1.0"
-__all__ = ["CrossEntropyStats", "cross_entropy", "hinge", "hinge_conv", "hinge_forest", "linear_cross_entropy", "log_softmax", "softmax", "softmax_with_loss", "spatial_softmax_with_loss"]
+__all__ = [
+    "CrossEntropyStats",
+    "cross_entropy",
+    "hinge",
+    "hinge_conv",
+    "hinge_forest",
+    "linear_cross_entropy",
+    "log_softmax",
+    "softmax",
+    "softmax_with_loss",
+    "spatial_softmax_with_loss",
+]

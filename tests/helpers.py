@@ -29,7 +29,9 @@ def normal(seed, shape, dtype="float32"):
 
 def floats(args):
     """The positions of the differentiable arguments."""
-    return tuple(i for i, a in enumerate(args) if a is not None and jnp.issubdtype(a.dtype, jnp.floating))
+    return tuple(
+        i for i, a in enumerate(args) if a is not None and jnp.issubdtype(a.dtype, jnp.floating)
+    )
 
 
 def of_floats(function, args):

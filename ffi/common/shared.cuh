@@ -31,7 +31,8 @@ struct SharedPointer {
 // Starts to copy 16 bytes. It reads the first `bytes` of them, and writes zeros for the rest.
 __device__ __forceinline__ void copy_async_prefix(void* to, const void* from, int bytes) {
   const unsigned address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes)
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+               "r"(bytes)
                : "memory");
 }
 

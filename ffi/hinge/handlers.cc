@@ -80,18 +80,20 @@ void backward(cudaStream_t stream, Buffer x, Buffer thresholds, Buffer ordinals,
     const auto p = parse<Real>(
         {x, thresholds, ordinals, weights, *table, window, fern, channels_last}, cotangent);
     int64_t used = 0;
-    const auto sink = [&](const char* name, const Buffer& gradient, const Buffer& of, bool has_sums) {
+    const auto sink = [&](const char* name, const Buffer& gradient, const Buffer& of,
+                          bool has_sums) {
       const int64_t count = gradient.element_count(), start = used;
       if (count == 0) return Sink<Real>{};
       if (has_sums) used += count;
       return Sink<Real>{grouped<Real>(name, gradient, p.groups, inner_shape(of)), count,
                         has_sums ? scratch<int64_t>(*sums, used) + start : nullptr};
     };
-    hinge::backward<Real>(p,
-                          {grouped<const Real>("cotangent", cotangent, p.groups, result_shape(p)),
-                           sink("d_x", *d_x, x, deterministic), sink("d_thresholds", *d_thresholds, thresholds, true),
-                           sink("d_weights", *d_weights, weights, true)},
-                          deterministic, stream);
+    hinge::backward<Real>(
+        p,
+        {grouped<const Real>("cotangent", cotangent, p.groups, result_shape(p)),
+         sink("d_x", *d_x, x, deterministic), sink("d_thresholds", *d_thresholds, thresholds, true),
+         sink("d_weights", *d_weights, weights, true)},
+        deterministic, stream);
   });
 }
 

@@ -37,7 +37,8 @@ struct Best {
   }
 };
 
-// Probabilities, smoothing, a cap and predictions take more registers, and so a kernel of their own.
+// Probabilities, smoothing, a cap and predictions take more registers, and so a kernel of their
+// own.
 template <typename T, bool kRich>
 struct Sums {
   ExpSum<T> powers;
@@ -79,7 +80,8 @@ struct Program {
     int label, limit;
     Real weight, cotangent;
     // After `close`, a class has the gradient
-    // exp(x - top) * per_power - (at_label if it is the label) - class weight * (per_given * p + even).
+    // exp(x - top) * per_power - (at_label if it is the label) - class weight * (per_given * p +
+    // even).
     Real top, per_power, at_label, per_given, even;
     bool dead;
   };
@@ -88,7 +90,8 @@ struct Program {
   int64_t inner;
   int classes;
   bool one_group;
-  bool extras;  // Whether any option beyond labels and weights is in use. Short rows feel each test.
+  bool
+      extras;  // Whether any option beyond labels and weights is in use. Short rows feel each test.
   Real per_class;  // Scales the uniform sums, which could otherwise overflow.
   Real per_cap;
 
@@ -96,7 +99,8 @@ struct Program {
   JAX_OPS_INLINE T* output() const { return p.gradient; }
 
   __device__ __forceinline__ Row open(int64_t index, int64_t offset) const {
-    Row row{index, offset, nullptr, !kRich || p.labels ? __ldg(p.labels + index) : -1, classes, 1, 1};
+    Row row{index,   offset, nullptr, !kRich || p.labels ? __ldg(p.labels + index) : -1,
+            classes, 1,      1};
     if (p.weights) row.weight = __ldg(p.weights + index);
     const Real* cotangent = p.d_loss ? p.d_loss + index : p.scale.data;
     if (kRich || extras) {
@@ -121,7 +125,8 @@ struct Program {
     if constexpr (kRich) {
       // Classes come in order, so only a larger one can win.
       for (int i = 0; p.prediction && i < N; ++i) {
-        if (!(x[i] <= state.best.value) && !isnan(state.best.value)) state.best = {x[i], batch.index(i)};
+        if (!(x[i] <= state.best.value) && !isnan(state.best.value))
+          state.best = {x[i], batch.index(i)};
       }
     }
     if (kRich && p.softcap != 0) {
@@ -137,7 +142,8 @@ struct Program {
         for (int i = 0; i < N; ++i) {
           const bool unmasked = x[i] != kFiller;
           state.unmasked += unmasked;
-          state.uniform.add(unmasked ? per_class * class_weight(row, batch.index(i)) : 0, x[i], top);
+          state.uniform.add(unmasked ? per_class * class_weight(row, batch.index(i)) : 0, x[i],
+                            top);
         }
       }
       if (!p.labels) {
@@ -237,7 +243,8 @@ struct Program {
     }
     if (kRich && p.softcap != 0) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) gradient[i] *= (p.softcap - x[i]) * per_cap * (1 + x[i] * per_cap);
+      for (int i = 0; i < N; ++i)
+        gradient[i] *= (p.softcap - x[i]) * per_cap * (1 + x[i] * per_cap);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) x[i] = x[i] == kFiller ? 0 : gradient[i];
@@ -272,11 +279,13 @@ template <bool kRich, typename T>
 void run(const Tiling& tiling, const CrossEntropy<T>& p, cudaStream_t stream) {
   using Real = Compute<T>;
   const bool one_group = p.group_rows == tiling.outer * tiling.inner;
-  const bool extras = !one_group || p.class_weights.data || p.limit.data || p.z_loss != 0 || p.shard || p.top || p.d_log_sum;
+  const bool extras = !one_group || p.class_weights.data || p.limit.data || p.z_loss != 0 ||
+                      p.shard || p.top || p.d_log_sum;
   const Program<T, kRich> program{p,
                                   tiling.inner,
                                   static_cast<int>(tiling.classes),
-                                one_group, extras,
+                                  one_group,
+                                  extras,
                                   std::ldexp(Real{1}, -ceil_log2(tiling.classes)),
                                   p.softcap == 0 ? 0 : 1 / p.softcap};
   run_rows(program, tiling, stream);
@@ -286,7 +295,8 @@ void run(const Tiling& tiling, const CrossEntropy<T>& p, cudaStream_t stream) {
 
 template <typename T>
 void cross_entropy(const Tiling& tiling, const CrossEntropy<T>& p, cudaStream_t stream) {
-  if (!p.labels || p.smoothing != 0 || p.softcap != 0 || p.prediction) return run<true>(tiling, p, stream);
+  if (!p.labels || p.smoothing != 0 || p.softcap != 0 || p.prediction)
+    return run<true>(tiling, p, stream);
   run<false>(tiling, p, stream);
 }
 

@@ -52,7 +52,8 @@ struct CrossEntropy {
   bool shard;
   const Real* unmasked;
 
-  // The gradient is that of the losses times `scale` and `d_loss`, plus `log_sum` times `d_log_sum`.
+  // The gradient is that of the losses times `scale` and `d_loss`, plus `log_sum` times
+  // `d_log_sum`.
   Grouped<const Real> scale;
   const Real *d_loss, *d_log_sum;
 

@@ -2,13 +2,14 @@
 //
 // A block owns a tile in shared memory, and a team of its threads owns a row of the tile. A longer
 // row is split into parts, whose blocks exchange their states through the L2 cache while they hold
-// their tiles. This does the work of Hopper's clusters, on any card and for more than 16 blocks.
+// their tiles. Unlike Hopper's clusters that works on any card and for more than 16 blocks, and
+// it measured as fast or faster.
 //
 // A program has:
 //   T, kInputs, kFiller, input(slot), output()   The arrays. Without an output nothing is mapped.
 //   State, with merge(other)                     What a reduction yields. `State{}` is neutral.
-//   Row open(row, offset)                        Loads what it needs. Classes from `limit` on are filler.
-//   pick(state, row, tile, row in tile)          Called once for each part of a row.
+//   Row open(row, offset)                        Loads what it needs. Classes from `limit` on are
+//   filler. pick(state, row, tile, row in tile)          Called once for each part of a row.
 //   add(state, row, batch, values)
 //   close(row, state, report)                    Given the whole row's state. One thread reports.
 //   map(row, batch, values)                      Leaves the results in `values[0]`.
@@ -68,7 +69,8 @@ __device__ __forceinline__ State merge_team(const Layout& l, State state) {
   for (; apart < min(end, kWarp); apart *= 2) {
     int words[sizeof(State) / 4];
     memcpy(words, &state, sizeof state);
-    state.merge(by_words<State>([&](int i) { return __shfl_xor_sync(kAllLanes, words[i], apart); }));
+    state.merge(
+        by_words<State>([&](int i) { return __shfl_xor_sync(kAllLanes, words[i], apart); }));
   }
   if (apart >= end) return state;
   auto* states =
@@ -86,8 +88,6 @@ template <typename Program, typename T>
 __device__ __forceinline__ void fetch(const Program& program, const Tile<T>& tile) {
 #pragma unroll
   for (int slot = 0; slot < Program::kInputs; ++slot) tile.fetch(program.input(slot), slot);
-#pragma unroll
-  for (int slot = 0; slot < Program::kInputs; ++slot) tile.prefetch(program.input(slot));
 }
 
 __device__ __forceinline__ void await_tile() {
@@ -107,7 +107,8 @@ __device__ __forceinline__ auto reduce(const Program& program, const Layout& l, 
                                        int r, const Row& row) {
   typename Program::State state;
   tile.template sweep<Program::kInputs, false>(
-      r, row.limit, Program::kFiller, [&](Batch batch, auto& values) { program.add(state, row, batch, values); });
+      r, row.limit, Program::kFiller,
+      [&](Batch batch, auto& values) { program.add(state, row, batch, values); });
   if (r < tile.rows && l.member() == 0) program.pick(state, row, tile, r);
   __syncwarp();
   return merge_team<Program>(l, state);
@@ -117,7 +118,8 @@ template <typename Program, typename T, typename Row>
 __device__ __forceinline__ void map(const Program& program, const Tile<T>& tile, int r,
                                     const Row& row) {
   tile.template sweep<Program::kInputs, true>(
-      r, row.limit, Program::kFiller, [&](Batch batch, auto& values) { program.map(row, batch, values); });
+      r, row.limit, Program::kFiller,
+      [&](Batch batch, auto& values) { program.map(row, batch, values); });
 }
 
 template <typename Program>
@@ -180,6 +182,8 @@ __global__ void __launch_bounds__(kMaxThreads, Program::kBlocks)
   const int own = step == Step::kMerge ? 0 : take_digit(index, l.parts), r = l.team_index();
   const Part tile(l, index, own);
   if (step != Step::kMerge) fetch(program, tile);
+  for (int slot = 0; step == Step::kAll && slot < Program::kInputs; ++slot)
+    tile.prefetch(program.input(slot));
   auto row = open(program, tile, r);
   const bool leader = r < tile.rows && l.member() == 0;
   states += (int64_t{index} * l.width + min(r, tile.rows - 1)) * (l.parts + 1);
@@ -234,15 +238,16 @@ void run_rows(const Program& program, const Tiling& tiling, cudaStream_t stream)
   const bool across_warps = l.team > 1 && l.team << l.member_shift > kWarp;
   const size_t bytes =
       Program::kInputs * l.size * sizeof(T) + (across_warps ? l.threads * sizeof(State) : 0);
-  if (l.parts == 1) return launch(whole_kernel<Program>, l.tiles, l.threads, bytes, stream, program, l);
+  if (l.parts == 1)
+    return launch(whole_kernel<Program>, l.tiles, l.threads, bytes, stream, program, l);
 
   const int64_t state_bytes = l.tiles * l.width * (l.parts + 1) * sizeof(State);
   require(l.width * l.team <= l.threads, "a tile of split rows needs a team for each row");
   require(state_bytes <= l.scratch_bytes, "the scratch buffer is too small");
   const auto kernel = split_kernel<Program>;
   const auto take = [&](Step step) {
-    launch(kernel, l.tiles * (step == Step::kMerge ? 1 : l.parts), l.threads, bytes, stream, program,
-           l, static_cast<State*>(l.scratch), step);
+    launch(kernel, l.tiles * (step == Step::kMerge ? 1 : l.parts), l.threads, bytes, stream,
+           program, l, static_cast<State*>(l.scratch), step);
   };
   if (program.output() && l.parts <= resident_blocks(kernel, l.threads, bytes) / 4) {
     check(cudaMemsetAsync(l.scratch, kAbsent, state_bytes, stream));

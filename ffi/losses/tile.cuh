@@ -22,9 +22,8 @@ struct Layout : Tiling {
   int packs;               // The most that a run touches.
   int size;                // Elements of shared memory for one array.
   int slab_pitch, class_pitch;
-  bool aligned;      // Every run is whole packs.
-  int lane_bits;     // Then two to the power of this many threads copy a run.
-  int lead;  // From a run to the one that is prefetched beside it.
+  bool aligned;   // Every run is whole packs.
+  int lane_bits;  // Then two to the power of this many threads copy a run.
   int team_bits;
   int member_shift;  // A thread's place in its team is this bit of its index and those above.
   bool packed;       // A thread reads neighbouring classes of its row, a pack at a time.
@@ -50,7 +49,6 @@ struct Layout : Tiling {
     lane_bits = std::min(ceil_log2(packs), ceil_log2(threads)), team_bits = ceil_log2(team);
     member_shift = inner == 1 ? 0 : ceil_log2(threads / team);
     packed = inner == 1 && (classes % pack == 0 || classes >= 16 * pack);
-    lead = runs == kPerClass ? std::min(ahead / classes, inner) / width * width : ahead;
     by_packs = Divisor(packs), by_width = Divisor(width);
   }
 
@@ -81,21 +79,22 @@ class Tile {
   int index, rows, first_class, classes;
   int64_t first_row;
 
-  __device__ __forceinline__ Tile(const Layout& layout, unsigned tile, int part) : index(part), layout_(&layout) {
-    const int64_t column = layout_->columns == 1 ? 0 : int64_t{take_digit(tile, layout_->columns)} * layout_->width;
+  __device__ __forceinline__ Tile(const Layout& layout, unsigned tile, int part)
+      : index(part), layout_(&layout) {
+    const int64_t column =
+        layout_->columns == 1 ? 0 : int64_t{take_digit(tile, layout_->columns)} * layout_->width;
     const int64_t slab = int64_t{tile} * layout_->slabs;
     const int slabs = min(int64_t{layout_->slabs}, layout_->outer - slab);
     const int width = min(int64_t{layout_->width}, layout_->inner - column);
     first_class = part * layout_->part;
     classes = min(int64_t{layout_->part}, layout_->classes - first_class);
     rows = slabs * width;
-    column_ = column;
     first_row = slab * layout_->inner + column;
     origin_ = (slab * layout_->classes + first_class) * layout_->inner + column;
     runs_ = layout_->runs == Layout::kOne ? 1 : layout_->runs == Layout::kPerSlab ? slabs : classes;
     length_ = layout_->runs == Layout::kOne       ? rows * classes
               : layout_->runs == Layout::kPerSlab ? width * classes
-                                            : width;
+                                                  : width;
   }
 
   // Starts to copy an array into slot `slot` of shared memory.
@@ -112,17 +111,12 @@ class Tile {
   // wait, and their own copies take a short and even time.
   __device__ __forceinline__ void prefetch(const T* array) const {
     const Layout& l = *layout_;
-    const bool apart = l.runs == Layout::kPerClass;
-    const int runs = apart ? runs_ : 1, length = apart ? length_ : runs_ * length_;
-    const int64_t first = origin_ + l.lead + (apart && column_ + l.lead >= l.inner ? (l.classes - 1) * l.inner : 0);
-    if (l.lead == 0 || first + (runs - 1) * l.stride + length > l.outer * l.classes * l.inner) return;
-    const int bits = apart ? max(l.lane_bits - 3, 0) : 31 - __clz(l.threads), line = 8 * N;
-#pragma unroll 1
-    for (int run = threadIdx.x >> bits; run < runs; run += l.threads >> bits) {
-#pragma unroll 1
-      for (int i = (threadIdx.x & ((1 << bits) - 1)) * line; i < length; i += line << bits) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(array + first + run * l.stride + i));
-      }
+    const int64_t first = origin_ + l.ahead;
+    if (l.ahead == 0 || l.runs != Layout::kOne || first + length_ > l.outer * l.classes * l.inner)
+      return;
+    constexpr int kLine = 128 / sizeof(T);
+    for (int i = threadIdx.x * kLine; i < length_; i += l.threads * kLine) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(array + first + i));
     }
   }
 
@@ -145,7 +139,8 @@ class Tile {
   // Where a row has its class 0 in the array.
   __device__ __forceinline__ int64_t offset(int row) const {
     const int slab = layout_->by_width.quotient(row);
-    return origin_ + (slab * layout_->classes - first_class) * layout_->inner + (row - slab * layout_->width);
+    return origin_ + (slab * layout_->classes - first_class) * layout_->inner +
+           (row - slab * layout_->width);
   }
 
   __device__ __forceinline__ Real read(int row, int index) const {
@@ -157,13 +152,14 @@ class Tile {
   template <int kSlots, bool kWrite, typename Visit>
   __device__ __forceinline__ void sweep(int row, int limit, Real filler, Visit visit) const {
     if (row >= rows) return;
-    const int begin = start(row), step = layout_->packed ? 1 : layout_->team, advance = layout_->team * N;
-    const int apart = step * layout_->class_pitch * sizeof(T), slot_bytes = layout_->size * sizeof(T);
+    const int begin = start(row), step = layout_->packed ? 1 : layout_->team,
+              advance = layout_->team * N;
+    const int apart = step * layout_->class_pitch * sizeof(T),
+              slot_bytes = layout_->size * sizeof(T);
     const int readable = max(min(limit, first_class + classes), first_class) - first_class;
     const int last_whole = readable - 1 - (N - 1) * step;
     int k = layout_->packed ? layout_->member() * N - (begin & (N - 1)) : layout_->member();
     SharedPointer<T> at(cells(0) + begin + k * layout_->class_pitch);
-
 
     const auto take = [&](auto packed, auto whole) {
       const Batch batch{first_class + k, packed ? 1 : step, first_class, classes};
@@ -240,11 +236,13 @@ class Tile {
         edge(array + end, cells + end, end);
       }
     } else if (layout_->aligned) {
-      const int run = threadIdx.x >> layout_->lane_bits, step = layout_->threads >> layout_->lane_bits;
+      const int run = threadIdx.x >> layout_->lane_bits,
+                step = layout_->threads >> layout_->lane_bits;
 #pragma unroll 1
-      for (int i = (threadIdx.x - (run << layout_->lane_bits)) * N; i < length_; i += N << layout_->lane_bits) {
-        series(run * layout_->stride + i, run * layout_->pitch + i, step * layout_->stride, step * layout_->pitch, run,
-               runs_, step);
+      for (int i = (threadIdx.x - (run << layout_->lane_bits)) * N; i < length_;
+           i += N << layout_->lane_bits) {
+        series(run * layout_->stride + i, run * layout_->pitch + i, step * layout_->stride,
+               step * layout_->pitch, run, runs_, step);
       }
     } else {
 #pragma unroll 1
@@ -261,7 +259,7 @@ class Tile {
   }
 
   const Layout* layout_;
-  int64_t origin_, column_;
+  int64_t origin_;
   int runs_, length_;
 };
 

@@ -108,7 +108,9 @@ class Call:
     @classmethod
     def of(cls, op: Op, implementation: str | None) -> "Call":
         lowering = functools.partial(op.lowering, op.options)
-        spread = op.spread and functools.partial(op.spread.function, op.options, implementation)
+        spread: Any = op.spread and functools.partial(
+            op.spread.function, op.options, implementation
+        )
         return cls(op, implementation, lowering, op.ins, op.outs, spread)
 
     def __repr__(self) -> str:

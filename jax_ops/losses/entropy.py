@@ -47,7 +47,7 @@ def cross_entropy(
 
     Args:
       logits: Any floating dtype, with the classes along `axis`.
-      labels: Class indices, in the shape of `logits` without `axis`. Or probabilities, in its shape.
+      labels: Class indices in the shape of `logits` without `axis`, or probabilities in its shape.
       weights: Broadcasts against the examples. May be a boolean mask.
       class_weights: `(classes,)`.
       ignore_index: The label of examples to leave out, or None.
@@ -97,8 +97,8 @@ def cross_entropy(
         raise TypeError(f"labels must be class indices or probabilities, got dtype {labels.dtype}")
     if labels.shape != needed:
         raise ValueError(
-            f"labels must be integers of shape {examples} or probabilities of shape {logits.shape}, "
-            f"got {labels.shape} of dtype {labels.dtype}"
+            f"labels must be integers of shape {examples} or probabilities of shape "
+            f"{logits.shape}, got {labels.shape} of dtype {labels.dtype}"
         )
     weights, class_weights = check_weights(weights, class_weights, examples, classes)
     return _cross_entropy(request, Operands(logits, labels, weights, class_weights))
@@ -142,7 +142,9 @@ def _cross_entropy(request: Request, given: Operands) -> Any:
         results = of_rows(request, Operands(logits, *others))
         return totals.scaled_sum(results["loss"], bad, scale), results
 
-    def with_gradient(_: Any, logits: jax.Array, others: tuple, bad: Any, scale: jax.Array) -> tuple:
+    def with_gradient(
+        _: Any, logits: jax.Array, others: tuple, bad: Any, scale: jax.Array
+    ) -> tuple:
         results = of_rows(request, Operands(logits, *others)._replace(scale=scale))
         gradient = results.pop("gradient")
         return (totals.scaled_sum(results["loss"], bad, scale), results), (gradient,)

@@ -75,7 +75,7 @@ def _cross_entropy(
         labels = labels.astype(real)
     d_loss, d_log_sum, *_ = (*cotangents, None, None)
 
-    types = dict.fromkeys(STATS, (rows, real))
+    types: dict[str, Any] = dict.fromkeys(STATS, (rows, real))
     types |= {"prediction": (rows, np.dtype("int32")), "gradient": (shape, logits.dtype)}
     plain = given.indexed and not (options.smoothing or options.softcap or "prediction" in results)
     plan, scratch = tiling.plan(logits, 1, "gradient" in results, state_words=3 if plain else 10)

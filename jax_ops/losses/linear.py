@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -56,7 +55,10 @@ def linear_cross_entropy(
       100.0
     """
     hidden, kernel = checks.floating("hidden", hidden), checks.floating("kernel", kernel)
-    labels, transposed = checks.indices("labels", labels), checks.flag("transpose_kernel", transpose_kernel)
+    labels, transposed = (
+        checks.indices("labels", labels),
+        checks.flag("transpose_kernel", transpose_kernel),
+    )
     if hidden.ndim == 0:
         raise ValueError(f"hidden must have shape (..., D), got {hidden.shape}")
     depth = hidden.shape[-1]
@@ -67,7 +69,8 @@ def linear_cross_entropy(
     check_classes("kernel", kernel.shape, classes)
     if labels.shape != hidden.shape[:-1]:
         raise ValueError(f"labels must have shape {hidden.shape[:-1]}, got {labels.shape}")
-    if bias is not None and (bias := checks.floating("bias", bias)).shape != (classes,):
+    bias = None if bias is None else checks.floating("bias", bias)
+    if bias is not None and bias.shape != (classes,):
         raise ValueError(f"bias must have shape ({classes},), got {bias.shape}")
     if checks.integer("axis", options.pop("axis", -1), -checks.INT32_MAX) not in (-1, labels.ndim):
         raise ValueError("axis must be -1: the classes of a product come last")
@@ -78,7 +81,9 @@ def linear_cross_entropy(
     plan = _Plan(
         Request.of(1, **options), transposed, precision, checks.integer("chunk_size", chunk, 1)
     )
-    return _linear_cross_entropy(plan, _Inputs(hidden, kernel, bias, labels, weights, class_weights))
+    return _linear_cross_entropy(
+        plan, _Inputs(hidden, kernel, bias, labels, weights, class_weights)
+    )
 
 
 class _Inputs(NamedTuple):
@@ -95,7 +100,7 @@ class _Inputs(NamedTuple):
 class _Plan:
     request: Request
     transposed: bool
-    precision: Hashable
+    precision: Any
     chunk: int
 
     def product(self, spec: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
@@ -108,7 +113,9 @@ class _Plan:
 def _linear_cross_entropy(plan: _Plan, given: _Inputs) -> Any:
     request, classes = plan.request, given.kernel.shape[not plan.transposed]
     example = jnp.zeros_like(given.hidden).sum(-1)  # Only its type is used.
-    labels, weights = jax.tree.map(lambda a: sharding.like(a, example), (given.labels, given.weights))
+    labels, weights = jax.tree.map(
+        lambda a: sharding.like(a, example), (given.labels, given.weights)
+    )
     real = checks.compute_dtype(*jax.tree.leaves(given))
     reduction = totals.Reduction.of(request, labels, weights, given.class_weights, classes, real)
     given = given._replace(labels=labels, weights=weights, scale=reduction.scale)
@@ -144,9 +151,11 @@ def _on_shard(options: tuple[_Plan, Any], *args: jax.Array) -> Arrays:
     """The scaled sum of one device's rows, then their results."""
     plan, tree = options
     given, request = tree.unflatten(args), plan.request
-    # Marked here, a shared parameter's gradient is summed over devices once, and not for each chunk.
+    # Marked here, a shared parameter's gradient is summed over devices once, not for each chunk.
     parameters = given.kernel, given.bias, given.class_weights
-    kernel, bias, class_weights = jax.tree.map(lambda a: sharding.vary_like([a], [given.hidden, given.labels])[0], parameters)
+    kernel, bias, class_weights = jax.tree.map(
+        lambda a: sharding.vary_like([a], [given.hidden, given.labels])[0], parameters
+    )
     given = given._replace(kernel=kernel, bias=bias, class_weights=class_weights)
 
     def value(*arrays: Any) -> tuple:
@@ -200,9 +209,16 @@ def _live(plan: _Plan, given: _Inputs, labels: jax.Array, weights: jax.Array) ->
     return ~(ignored | bad | (weights == 0)), bad
 
 
-def _rows(plan: _Plan, given: _Inputs, logits: jax.Array, *row_inputs: jax.Array, scale: Any = None) -> dict[str, jax.Array]:
+def _rows(
+    plan: _Plan,
+    given: _Inputs,
+    logits: jax.Array,
+    labels: jax.Array,
+    weights: jax.Array,
+    scale: Any = None,
+) -> dict[str, jax.Array]:
     limit = entropy.limit_of(plan.request, logits.shape[1])
-    operands = Operands(logits, *row_inputs, given.class_weights, limit, scale=scale)  # type: ignore[misc]
+    operands = Operands(logits, labels, weights, given.class_weights, limit, scale=scale)
     return entropy.of_rows(plan.request, operands)
 
 
@@ -222,7 +238,9 @@ def _wide(array: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _guarded_logits(plan: _Plan, hidden: jax.Array, live: jax.Array, parameters: tuple, _: tuple) -> jax.Array:
+def _guarded_logits(
+    plan: _Plan, hidden: jax.Array, live: jax.Array, parameters: tuple, _: tuple
+) -> jax.Array:
     """The logits. Parameters' tangents arrive on wide copies, which `scan` then sums in float32."""
     return _logits(plan, hidden, *parameters)
 
@@ -231,7 +249,9 @@ def _guarded_logits_jvp(plan: _Plan, args: tuple, tangents: tuple) -> tuple[jax.
     (hidden, live, (kernel, _), _), (d_hidden, _, _, (d_kernel, d_bias)) = args, tangents
     logits = _guarded_logits(plan, *args)
     alive = jnp.where(live[:, None], hidden, 0)
-    change = _logits(plan, d_hidden, kernel, None) + _logits(plan, alive, d_kernel.astype(kernel.dtype), None)
+    change = _logits(plan, d_hidden, kernel, None) + _logits(
+        plan, alive, d_kernel.astype(kernel.dtype), None
+    )
     if d_bias is not None:
         change = _wide(change) + d_bias
     return logits, change.astype(logits.dtype)
@@ -275,6 +295,8 @@ def _value_and_gradients(plan: _Plan, wanted: Mask, given: _Inputs) -> tuple:
         return (d_kernel, d_bias), (d_hidden, results)
 
     real = checks.compute_dtype(*jax.tree.leaves(given[:3]))
-    zeros = tuple(jnp.zeros_like(a, real) if w else None for a, w in zip(given[1:3], wanted[1:], strict=True))
+    zeros = tuple(
+        jnp.zeros_like(a, real) if w else None for a, w in zip(given[1:3], wanted[1:], strict=True)
+    )
     sums, (d_hidden, results) = lax.scan(step, zeros, chunks.inputs(given))
     return _summary(plan, given, chunks, results), (jax.tree.map(chunks.join, d_hidden), *sums)

@@ -17,12 +17,14 @@ from jax_ops.losses.options import Loss, Operands, Softmax
 
 
 def _sum(x: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
-    return lax.psum(x.sum(axis, keepdims=True), names)
+    own = x.sum(axis, keepdims=True)
+    return lax.psum(own, names) if names else own
 
 
 def _shifted(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`x` less each row's top, that top, and the sum of exponentials: 1 if all are masked."""
-    top = lax.pmax(lax.stop_gradient(x).max(axis, keepdims=True), names)
+    top = lax.stop_gradient(x).max(axis, keepdims=True)
+    top = lax.pmax(top, names) if names else top
     shifted = x - jnp.where(top == -jnp.inf, 0, top)
     total = _sum(jnp.exp(shifted), axis, names)
     return shifted, top, jnp.where(total == 0, 1, total)
@@ -119,7 +121,11 @@ def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
     far = shifted == -jnp.inf
     endless = jnp.where(target == 0, 0, lax.stop_gradient(target) * jnp.inf)
     gap = jnp.where(far, endless, target * -jnp.where(far, 0, shifted)).sum(axis)
-    mass, top, log_sum = jnp.where(masked, 0, target).sum(axis), top.squeeze(axis), log_sum.squeeze(axis)
+    mass, top, log_sum = (
+        jnp.where(masked, 0, target).sum(axis),
+        top.squeeze(axis),
+        log_sum.squeeze(axis),
+    )
     loss = gap + mass * log_sum + z_term(options, top, log_sum)
     if not options.shard:
         loss = weigh(loss, given.weights, ignored, bad)

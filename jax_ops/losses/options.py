@@ -142,7 +142,10 @@ def check_classes(name: str, shape: Sequence[int], classes: int) -> None:
 
 
 def check_weights(
-    weights: ArrayLike | None, class_weights: ArrayLike | None, examples: tuple[int, ...], classes: int
+    weights: ArrayLike | None,
+    class_weights: ArrayLike | None,
+    examples: tuple[int, ...],
+    classes: int,
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """`weights` in the shape of the examples, and `class_weights`."""
     if weights is not None:

@@ -87,8 +87,8 @@ def _normalize(
 
 def _spread(options: Softmax, _: str | None, names: Axes, *args: jax.Array) -> Arrays:
     if len(args) == 1:
-        return lowering.softmax(options, *args, names=names)
-    return lowering.softmax_tangent(options, *args, names=names)
+        return lowering.softmax(options, args[0], names)
+    return lowering.softmax_tangent(options, args[0], args[1], names)
 
 
 def _describe(name: str, options: Softmax, implementation: Implementation, rank: int) -> Op:

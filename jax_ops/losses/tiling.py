@@ -10,7 +10,7 @@ from jax_ops._core import extension
 # Several tiles fit a multiprocessor, so that some load while others compute.
 THREADS, TILE_BYTES = 128, 32 * 1024
 # Parts of a row that wait for each other are larger, since each exchange has a cost.
-SPLIT_THREADS, SPLIT_BYTES = 256, 64 * 1024
+SPLIT_THREADS, SPLIT_BYTES = 256, 72 * 1024
 RUN_BYTES = 128  # The least that a tile takes along the inner axis.
 PREFETCH_BYTES = 6 * 2**20  # From about a third of the L2 cache on, lines leave before their use.
 PATIENCE = 500_000  # Cycles that a part waits for the others, before it does their work.
@@ -36,7 +36,7 @@ def choose(classes: Any, inner: Any, itemsize: int, inputs: int, writes: bool) -
     # Any tiling gives the right result, so a symbolic size gets a guess.
     classes, inner = (max(n, 1) if isinstance(n, int) else 1024 for n in (classes, inner))
     cell, threads = itemsize * inputs, THREADS
-    room = TILE_BYTES // cell
+    room = TILE_BYTES // cell // (2 if classes < 64 else 1)  # Short rows want more warps.
     most = room * 5 // 4  # A larger tile is better than a split row.
     width = min(inner, max(_power_below(most // classes), RUN_BYTES // itemsize))
     if classes * inner <= most:

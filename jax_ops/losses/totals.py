@@ -49,16 +49,18 @@ class Reduction:
         real: np.dtype,
     ) -> "Reduction":
         """`labels` has one entry for each row: an index, or else a float that is not read."""
-        names, first = request.axis_name, 0
-        if names is not None:
-            first = lax.axis_index(names) * classes
+        names = request.axis_name
+        first = 0 if names is None else lax.axis_index(names) * classes
         ignored, bad = lowering.judge(request.loss, labels, all_classes(request, classes))
         shares = jnp.ones_like(labels, real) if weights is None else weights.astype(real)
         if class_weights is not None and jnp.issubdtype(labels.dtype, jnp.integer):
             index = jnp.maximum(labels, -1) - first
             table = sharding.like(class_weights.astype(real), None)
             looked_up = table.at[index].get(
-                mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding.of(index)
+                mode="fill",
+                fill_value=0,
+                wrap_negative_indices=False,
+                out_sharding=sharding.of(index),
             )
             shares *= looked_up if names is None else lax.psum(looked_up, names)
         total = jnp.where(ignored, 0, shares).sum()
@@ -72,7 +74,7 @@ class Reduction:
         return jnp.where(empty, 0, 1 / jnp.where(empty, 1, self.total_weight))
 
     def finish(self, total: jax.Array | None, rows: dict[str, jax.Array]) -> Any:
-        """The result of `cross_entropy`, given `scaled_sum` of the rows unless nothing is summed."""
+        """The result of `cross_entropy`, given `scaled_sum` of the rows if they are summed."""
         loss = rows["loss"] if total is None else total + jnp.where(jnp.any(self.bad), jnp.nan, 0)
         if "prediction" not in rows:
             return loss
@@ -117,14 +119,17 @@ def in_one_pass(
         if sum(moving) > sum(wanted):
 
             def of_moving(*some: jax.Array) -> tuple[jax.Array, Any]:
-                return value(*tree.unflatten(merge(tuple(moving), some, leaves)))
+                return value(*jax.tree.unflatten(tree, merge(tuple(moving), some, leaves)))
 
-            pairs = (tuple(compress(side, moving)) for side in (leaves, jax.tree.leaves(tangents)))
-            total, change, rest = jax.jvp(of_moving, *pairs, has_aux=True)
+            at, along = (tuple(compress(s, moving)) for s in (leaves, jax.tree.leaves(tangents)))
+            total, change, rest = jax.jvp(of_moving, at, along, has_aux=True)
         else:
             (total, rest), gradients = value_and_gradients(wanted, *args)
             zero = jnp.zeros((), total.dtype)
-            change = sum(_dot(*pair, zero) for pair in compress(zip(gradients, tangents, strict=False), wanted))
+            change = sum(
+                _dot(*pair, zero)
+                for pair in compress(zip(gradients, tangents, strict=False), wanted)
+            )
         still = jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), rest)
         return (total, rest), (change, still)
 

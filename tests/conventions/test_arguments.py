@@ -135,4 +135,8 @@ def test_backward_pass_keeps_about_as_much_as_the_inputs(entry, implementation):
         return jax.vjp(function, *some)[1]
 
     kept = jax.tree.leaves(jax.eval_shape(pullback, *arrays))
-    assert 0 < sum(k.size * k.dtype.itemsize for k in kept) <= sum(a.nbytes for a in arrays) + entry.loss * 4 * 4 * 128
+    assert (
+        0
+        < sum(k.size * k.dtype.itemsize for k in kept)
+        <= sum(a.nbytes for a in arrays) + entry.loss * 4 * 4 * 128
+    )

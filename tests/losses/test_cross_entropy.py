@@ -55,7 +55,12 @@ def check(implementation, *arrays, cotangent=None, **options):
     ),
 )
 def test_any_options(implementation, before, count, after, soft, weighted, padded, dtype, options):
-    shape, rows, axis, real = (*before, count, *after), (*before, *after), len(before), count - padded
+    shape, rows, axis, real = (
+        (*before, count, *after),
+        (*before, *after),
+        len(before),
+        count - padded,
+    )
     wide = "float64" if dtype == "float64" else "float32"
     labels = classes(1, rows, real)
     if soft:
@@ -127,8 +132,13 @@ def test_smoothing_over_the_most_negative_logits_does_not_overflow(implementatio
 @pytest.mark.parametrize("why", ["ignored", "weights", "class_weights"])
 def test_zero_total_weight(implementation, why):
     labels = np.full(4, -100 if why == "ignored" else 1)
-    weights, class_weights = np.full(4, why != "weights", "float32"), np.float32([1, why != "class_weights"])
-    got = check(implementation, normal(0, (4, 2)), labels, weights, class_weights, label_smoothing=0.1)
+    weights, class_weights = (
+        np.full(4, why != "weights", "float32"),
+        np.float32([1, why != "class_weights"]),
+    )
+    got = check(
+        implementation, normal(0, (4, 2)), labels, weights, class_weights, label_smoothing=0.1
+    )
     assert not any(a.any() for a in jax.tree.leaves(got))
 
 
@@ -155,7 +165,9 @@ def test_mean_of_millions_of_rows(implementation):
     count, row = 20_000_001, jnp.array([0.3, -0.2])
     op = functools.partial(jax_ops.cross_entropy, return_stats=True, implementation=implementation)
     loss, stats = jax.jit(op)(np.tile(row, (count, 1)), np.ones(count, "int8"))
-    np.testing.assert_allclose([loss, stats.total_weight], [np.log1p(np.exp(0.5)), count], rtol=3e-6)
+    np.testing.assert_allclose(
+        [loss, stats.total_weight], [np.log1p(np.exp(0.5)), count], rtol=3e-6
+    )
 
 
 @pytest.mark.parametrize(("count", "axis"), [(7, 1), (300, 0), (50_000, 1)])

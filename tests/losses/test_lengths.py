@@ -16,7 +16,11 @@ LOSS = Loss(1, None, 0, 0, None, ("logits", "labels", "scale"), ("loss", "gradie
 
 def passes(x, cotangent, labels, scale):
     (y,) = kernels.softmax(Softmax(1, 2), (1,), x)
-    return y, kernels.softmax_backward(Softmax(1, 2, True), (1,), x, cotangent), kernels.cross_entropy(LOSS, (1, 1), x, labels, scale)
+    return (
+        y,
+        kernels.softmax_backward(Softmax(1, 2, True), (1,), x, cotangent),
+        kernels.cross_entropy(LOSS, (1, 1), x, labels, scale),
+    )
 
 
 @pytest.mark.gpu
@@ -24,7 +28,12 @@ def passes(x, cotangent, labels, scale):
 @pytest.mark.parametrize("first", range(1, 4097, STEP))
 def test_row_lengths(first, dtype):
     inputs = [
-        (normal(n, (1, 9, n), dtype), normal(0, (1, 9, n), dtype), classes(n, (1, 9), n), np.ones(1, "float32"))
+        (
+            normal(n, (1, 9, n), dtype),
+            normal(0, (1, 9, n), dtype),
+            classes(n, (1, 9), n),
+            np.ones(1, "float32"),
+        )
         for n in range(first, first + STEP)
     ]
     results = jax.device_get(jax.jit(lambda inputs: [passes(*own) for own in inputs])(inputs))

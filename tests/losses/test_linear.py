@@ -10,7 +10,6 @@ from tests.losses.data import classes, linear_cross_entropy, positive
 from tests.oracles import losses as oracle
 
 
-
 def arrays(rows, depth=6, count=11, dtype="float32"):
     return (
         normal(0, (*rows, depth), dtype),
@@ -22,7 +21,12 @@ def arrays(rows, depth=6, count=11, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("rows", "chunk_size", "reduction", "transposed"),
-    [((13,), 4, "mean", False), ((3, 4), 5, "none", True), ((7,), 2, "sum", True), ((), None, "mean", False)],
+    [
+        ((13,), 4, "mean", False),
+        ((3, 4), 5, "none", True),
+        ((7,), 2, "sum", True),
+        ((), None, "mean", False),
+    ],
 )
 def test_every_option(implementation, rows, chunk_size, reduction, transposed):
     hidden, kernel, labels, bias = arrays(rows)
@@ -38,7 +42,10 @@ def test_every_option(implementation, rows, chunk_size, reduction, transposed):
 
     cotangent = normal(6, rows if reduction == "none" else ())
     got = jax.jit(with_gradients(op))(cotangent, hidden, kernel, labels, bias)
-    assert_close(got, oracle.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=cotangent, **options))
+    assert_close(
+        got,
+        oracle.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=cotangent, **options),
+    )
 
 
 def test_stats_and_gradients_of_weights(implementation):
@@ -46,12 +53,16 @@ def test_stats_and_gradients_of_weights(implementation):
 
     def both(op, *arrays):
         def loss(weights, class_weights):
-            return op(*arrays, labels, weights=weights, class_weights=class_weights, return_stats=True)
+            return op(
+                *arrays, labels, weights=weights, class_weights=class_weights, return_stats=True
+            )
 
         step = jax.value_and_grad(loss, (0, 1), has_aux=True)
         return jax.jit(step)(positive(4, (9,)), positive(5, (11,)))
 
-    fused = functools.partial(jax_ops.linear_cross_entropy, chunk_size=4, implementation=implementation)
+    fused = functools.partial(
+        jax_ops.linear_cross_entropy, chunk_size=4, implementation=implementation
+    )
     assert_close(both(fused, hidden, kernel), both(jax_ops.cross_entropy, hidden @ kernel))
 
 
@@ -61,26 +72,38 @@ def test_nan_in_an_ignored_row_reaches_no_gradient(implementation, reduction):
     weights, labels[2], labels[6] = np.float32(np.arange(8) != 4), -100, 77
     options = {"weights": weights, "reduction": reduction}
     cotangent = np.ones(8 if reduction == "none" else (), "float32")
-    expected = oracle.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=cotangent, **options)
+    expected = oracle.linear_cross_entropy(
+        hidden, kernel, labels, bias, cotangent=cotangent, **options
+    )
     hidden[2::2] = np.nan
-    op = functools.partial(linear_cross_entropy, chunk_size=3, implementation=implementation, **options)
+    op = functools.partial(
+        linear_cross_entropy, chunk_size=3, implementation=implementation, **options
+    )
     assert_close(jax.jit(with_gradients(op))(cotangent, hidden, kernel, labels, bias), expected)
 
 
-@pytest.mark.parametrize(("dtype", "reduction"), [("bfloat16", "sum"), ("bfloat16", "none"), ("float16", "sum")])
+@pytest.mark.parametrize(
+    ("dtype", "reduction"), [("bfloat16", "sum"), ("bfloat16", "none"), ("float16", "sum")]
+)
 def test_parameter_gradients_are_summed_in_float32(implementation, dtype, reduction):
     """A half-precision sum of 3000 equal terms would stall."""
     hidden, kernel, labels, bias = arrays((1,), dtype=dtype)
     kernel, bias = kernel * 0, bias * 0
-    op = functools.partial(linear_cross_entropy, chunk_size=1, reduction=reduction, implementation=implementation)
+    op = functools.partial(
+        linear_cross_entropy, chunk_size=1, reduction=reduction, implementation=implementation
+    )
     step = jax.jit(jax.grad(lambda *a: op(*a).sum(), (1, 3)))
     got = step(hidden.repeat(3000, 0), kernel, labels.repeat(3000), bias)
-    assert_close(got, oracle.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=3000)[1][1:])
+    assert_close(
+        got, oracle.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=3000)[1][1:]
+    )
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_no_pass_holds_the_logits(implementation, reduction):
-    op = functools.partial(linear_cross_entropy, chunk_size=64, reduction=reduction, implementation=implementation)
+    op = functools.partial(
+        linear_cross_entropy, chunk_size=64, reduction=reduction, implementation=implementation
+    )
     step = jax.jit(jax.value_and_grad(lambda *a: op(*a).sum(), (0, 1, 3)))
     memory = step.lower(*arrays((8192,), 8, 4096)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8192 * 4096 * 4 / 3
@@ -93,7 +116,13 @@ def test_a_training_step_takes_three_products(as_if_built):
 
 @pytest.mark.parametrize(
     "change",
-    [{"kernel": np.ones((3, 2))}, {"labels": np.ones(2, int)}, {"bias": np.ones(2)}, {"chunk_size": 0}, {"axis": 0}],
+    [
+        {"kernel": np.ones((3, 2))},
+        {"labels": np.ones(2, int)},
+        {"bias": np.ones(2)},
+        {"chunk_size": 0},
+        {"axis": 0},
+    ],
     ids=lambda change: next(iter(change)),
 )
 def test_mistakes(change):

@@ -56,7 +56,9 @@ def test_masks_bad_values_and_huge_logits_stay_in_their_rows(implementation, log
     x[0], x[1, :-2], x[2, 3], x[3, 4] = -np.inf, -np.inf, np.nan, np.inf
     x[4], x[5, 1:] = 1e8, np.finfo("float32").min if not log else -50
     cotangent[:2, 0] = np.inf
-    y, (gradient,) = check(np.moveaxis(x, 1, axis), axis, log, implementation, np.moveaxis(cotangent, 1, axis))
+    y, (gradient,) = check(
+        np.moveaxis(x, 1, axis), axis, log, implementation, np.moveaxis(cotangent, 1, axis)
+    )
     y, gradient = (np.moveaxis(a, axis, 1) for a in (y, gradient))
     assert np.all(y[0] == (-np.inf if log else 0))
     assert not gradient[0].any()
@@ -66,7 +68,9 @@ def test_masks_bad_values_and_huge_logits_stay_in_their_rows(implementation, log
 def test_small_probabilities_are_accurate(implementation):
     x = -np.arange(80, dtype="float32")
     expected, _ = oracle.softmax(x, cotangent=x)
-    np.testing.assert_allclose(jax_ops.softmax(x, implementation=implementation), expected, rtol=5e-7)
+    np.testing.assert_allclose(
+        jax_ops.softmax(x, implementation=implementation), expected, rtol=5e-7
+    )
 
 
 def test_softmax_keeps_its_result_and_has_a_forward_mode_kernel(as_if_built):

@@ -53,11 +53,13 @@ def test_softmax(route, axis_type, log):
 
 @each_axis_type
 def test_training_step(route, axis_type):
-    x, labels, weights, class_weights = arrays = awkward()
+    x, labels, *_ = arrays = awkward()
     labels[7], x[2:] = 0, x[2:] + 3 * np.arange(CLASSES) / CLASSES
     op = functools.partial(cross_entropy, implementation=route, return_stats=True, **OPTIONS)
     specs = GRID, P("data"), P("data"), P()
-    ((loss, stats), gradient), traffic = run(jax.value_and_grad(op, has_aux=True), axis_type, specs, arrays)
+    ((loss, stats), gradient), traffic = run(
+        jax.value_and_grad(op, has_aux=True), axis_type, specs, arrays
+    )
     expected, (d_x, *_) = oracle.cross_entropy(*arrays, cotangent=1, **OPTIONS)
     assert_close((loss, gradient), (expected, d_x))
     assert stats.prediction.tolist() == x[:, :60].argmax(1).tolist()
@@ -71,7 +73,9 @@ def test_every_gradient_of_each_row(route, axis_type, soft):
     op = functools.partial(cross_entropy, implementation=route, reduction="none", **OPTIONS)
     specs = P("data"), GRID, GRID if soft else P("data"), P("data"), P("model")
     got, traffic = run(with_gradients(op), axis_type, specs, (cotangent, *arrays))
-    assert_close(got, oracle.cross_entropy(*arrays, cotangent=cotangent, reduction="none", **OPTIONS))
+    assert_close(
+        got, oracle.cross_entropy(*arrays, cotangent=cotangent, reduction="none", **OPTIONS)
+    )
     assert traffic <= CLASSES  # The class weights' gradient.
 
 
@@ -79,7 +83,9 @@ def test_every_gradient_of_each_row(route, axis_type, soft):
 def test_axis_name(route, check_vma):
     x, labels, weights, class_weights = awkward()
     arrays = x + np.float32(1e4), labels % 50, weights, class_weights
-    op = functools.partial(cross_entropy, implementation=route, axis_name="model", label_smoothing=0.1)
+    op = functools.partial(
+        cross_entropy, implementation=route, axis_name="model", label_smoothing=0.1
+    )
     specs = P(None, "model"), P(), P(), P("model")
     op = jax.shard_map(op, in_specs=specs, out_specs=P(), check_vma=check_vma)
     got, _ = run(with_gradients(op), EXPLICIT, (P(), *specs), (np.float32(2), *arrays))
@@ -89,7 +95,12 @@ def test_axis_name(route, check_vma):
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_linear(route, axis_type, reduction):
-    arrays = normal(0, (32, 2)), normal(1, (2, CLASSES)), classes(2, (32,), 60), normal(3, (CLASSES,))
+    arrays = (
+        normal(0, (32, 2)),
+        normal(1, (2, CLASSES)),
+        classes(2, (32,), 60),
+        normal(3, (CLASSES,)),
+    )
     options = OPTIONS | {"reduction": reduction}
     op = functools.partial(linear_cross_entropy, chunk_size=16, implementation=route, **options)
     specs = P(), P("data"), P(None, "model"), P("data"), P("model")

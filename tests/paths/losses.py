@@ -54,7 +54,9 @@ def cases():
         "soft": functools.partial(cross_entropy, label_smoothing=0.1, softcap=3.0, reduction="sum"),
     }
     dtypes = itertools.cycle(["float32", "bfloat16", "bfloat16"])
-    for (shape, (name, op)), dtype in zip(itertools.product(SHAPES, ops.items()), dtypes, strict=False):
+    for (shape, (name, op)), dtype in zip(
+        itertools.product(SHAPES, ops.items()), dtypes, strict=False
+    ):
         yield Case(
             f"losses {name} {shape} {dtype}",
             functools.partial(op, axis=1),

@@ -22,6 +22,8 @@ static nb::dict handler_table() {
   JAX_OPS_EXPORT(softmax_forward);
   JAX_OPS_EXPORT(softmax_backward);
   JAX_OPS_EXPORT(cross_entropy);
+  JAX_OPS_EXPORT(roi_forward);
+  JAX_OPS_EXPORT(roi_backward);
   return handlers;
 }
 

@@ -28,22 +28,15 @@ struct SharedPointer {
   __device__ T& operator[](unsigned index) const { return at_byte(index * unsigned{sizeof(T)}); }
 };
 
-// Starts to copy 16 bytes. It reads the first `bytes` of them, and writes zeros for the rest.
-__device__ __forceinline__ void copy_async_prefix(void* to, const void* from, int bytes) {
-  const unsigned address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-               "r"(bytes)
-               : "memory");
-}
-
 // Starts to copy one value of 4, 8 or 16 bytes. Unless `wanted`, it reads nothing and writes zeros.
 template <typename T>
 __device__ __forceinline__ void copy_async(T* to, const T* from, bool wanted = true) {
+  const unsigned address = __cvta_generic_to_shared(to);
   const int bytes = wanted ? sizeof(T) : 0;
   if constexpr (sizeof(T) == 16) {
-    copy_async_prefix(to, from, bytes);
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes)
+                 : "memory");
   } else {
-    const unsigned address = __cvta_generic_to_shared(to);
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from),
                  "n"(sizeof(T)), "r"(bytes)
                  : "memory");

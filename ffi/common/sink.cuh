@@ -6,7 +6,7 @@
 #pragma once
 
 #include <cuda/std/limits>
-#include <initializer_list>
+#include <vector>
 
 #include "common/launch.cuh"
 #include "common/sink.h"
@@ -18,7 +18,7 @@ enum class Pass { kFloat, kPeak, kFixed };
 namespace sink_detail {
 
 // When an element has a term that is not finite, its sum holds these flags instead.
-constexpr unsigned long long kPlusInfinity = 1, kMinusInfinity = 2, kNan = 3;
+constexpr unsigned long long kPlusInfinity = 1, kMinusInfinity = 2, kBoth = 3;
 
 // Magnitudes order as their bits do, with NaN above infinity.
 __device__ inline void raise_peak(float* peak, float term) {
@@ -28,39 +28,62 @@ __device__ inline void raise_peak(double* peak, double term) {
   atomicMax(reinterpret_cast<long long*>(peak), __double_as_longlong(term) & LLONG_MAX);
 }
 
-template <typename Real>
-__device__ int shift_for(Real peak, int fraction_bits) {
+// A float32 term fits a double whatever its scale, which saves the general functions.
+__device__ inline int shift_for(float peak, int fraction_bits) {
+  return fraction_bits + 126 - (__float_as_int(peak) >> 23);
+}
+__device__ inline int shift_for(double peak, int fraction_bits) {
   int exponent;
   frexp(peak, &exponent);
   return fraction_bits - exponent;
 }
+__device__ inline double shifted(double value, int shift, float) {
+  return value * __hiloint2double((1023 + shift) << 20, 0);
+}
+__device__ inline double shifted(double value, int shift, double) { return scalbn(value, shift); }
 
+}  // namespace sink_detail
+
+// One step of a reproducible sum, in global or shared memory. Both cells start at 0.
 template <typename Real>
-__device__ __noinline__ void add_fixed(int64_t* sum, Real term, Real peak, int fraction_bits) {
+__device__ __forceinline__ void add_exactly(Pass pass, Real* peak, int64_t* sum, int fraction_bits,
+                                            Real term) {
+  using namespace sink_detail;
+  if (pass == Pass::kPeak) return raise_peak(peak, term);
   auto* bits = reinterpret_cast<unsigned long long*>(sum);
-  if (isfinite(peak)) {
-    atomicAdd(bits, llrint(scalbn(term, shift_for(peak, fraction_bits))));
+  if (const Real top = *peak; isfinite(top)) {
+    atomicAdd(bits, llrint(shifted(term, shift_for(top, fraction_bits), top)));
   } else if (!isfinite(term)) {
-    atomicOr(bits, isnan(term) ? kNan : term > 0 ? kPlusInfinity : kMinusInfinity);
+    atomicOr(bits, isnan(term) ? kBoth : term > 0 ? kPlusInfinity : kMinusInfinity);
   }
+}
+
+// The value of a reproducible sum after both passes.
+template <typename Real>
+__device__ __forceinline__ Real exact_sum(Real peak, int64_t sum, int fraction_bits) {
+  using namespace sink_detail;
+  using Limits = cuda::std::numeric_limits<Real>;
+  if (isfinite(peak)) return shifted(sum, -shift_for(peak, fraction_bits), peak);
+  return sum == kPlusInfinity    ? Limits::infinity()
+         : sum == kMinusInfinity ? -Limits::infinity()
+                                 : Limits::quiet_NaN();
+}
+
+namespace sink_detail {
+
+// Out of line, to keep the fast path of a kernel short.
+template <typename Real>
+__device__ __noinline__ void add_slowly(Pass pass, Real* peak, int64_t* sum, int bits, Real term) {
+  add_exactly(pass, peak, sum, bits, term);
 }
 
 template <typename Real>
 __global__ void finish(Sink<Real> sink, bool reproducible) {
-  using Limits = cuda::std::numeric_limits<Real>;
   const int64_t i = thread_index();
   if (i >= sink.count) return;
-  const int64_t sum = sink.sums[i];
   Real& value = sink.values.data[i];
-  if (!reproducible) {
-    value = __longlong_as_double(sum);
-  } else if (isfinite(value)) {
-    value = scalbn(static_cast<Real>(sum), -shift_for(value, sink.fraction_bits));
-  } else {
-    value = sum == kPlusInfinity    ? Limits::infinity()
-            : sum == kMinusInfinity ? -Limits::infinity()
-                                    : Limits::quiet_NaN();
-  }
+  value = reproducible ? exact_sum(value, sink.sums[i], sink.fraction_bits)
+                       : static_cast<Real>(__longlong_as_double(sink.sums[i]));
 }
 
 }  // namespace sink_detail
@@ -71,20 +94,18 @@ __device__ __forceinline__ void add(const Sink<Real>& sink, Pass pass, int64_t g
   if (term == 0) return;
   index += group * sink.values.stride;
   Real* value = sink.values.data + index;
-  if (pass == Pass::kFloat && sink.in_double) {
+  if (pass != Pass::kFloat) {
+    sink_detail::add_slowly(pass, value, sink.sums + index, sink.fraction_bits, term);
+  } else if (sink.in_double) {
     atomicAdd(reinterpret_cast<double*>(sink.sums + index), double{term});
-  } else if (pass == Pass::kFloat) {
-    atomicAdd(value, term);
-  } else if (pass == Pass::kPeak) {
-    sink_detail::raise_peak(value, term);
   } else {
-    sink_detail::add_fixed(sink.sums + index, term, *value, sink.fraction_bits);
+    atomicAdd(value, term);
   }
 }
 
 // Fills the sinks with the terms that `run(pass)` adds. Each run must make the same terms.
 template <typename Real, typename Run>
-void accumulate(std::initializer_list<Sink<Real>> sinks, bool reproducible, cudaStream_t stream,
+void accumulate(const std::vector<Sink<Real>>& sinks, bool reproducible, cudaStream_t stream,
                 Run run) {
   for (const auto& sink : sinks) {
     if (!sink.wanted()) continue;

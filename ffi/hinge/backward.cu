@@ -11,7 +11,7 @@ void backward(const Problem<Real>& p, Gradients<Real> d, bool deterministic, cud
   d.weights.expect_terms(plan ? plan->runs : p.pixels(), p.groups);
 
   if (!p.empty()) pack(p, stream);
-  accumulate({d.x, d.thresholds, d.weights}, deterministic, stream, [&](Pass pass) {
+  accumulate<Real>({d.x, d.thresholds, d.weights}, deterministic, stream, [&](Pass pass) {
     if (plan) {
       tiled_backward::run(p, d, *plan, pass, stream);
     } else if (!p.empty()) {

@@ -30,6 +30,10 @@ Problem<Real> parse(const Operands& in, const Buffer& result) {
 
   Problem<Real> p;
   p.groups = shape_of(result, 7)[0];
+  for (const Buffer* operand : {&in.x, &in.thresholds, &in.ordinals, &in.weights}) {
+    const auto shape = operand->dimensions();
+    if (p.groups == 1 && shape.size() > 0) p.groups = shape[0];  // All may share a cotangent.
+  }
   p.images = x[1];
   p.channels = channels;
   p.outputs = outputs;

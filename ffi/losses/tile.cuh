@@ -99,12 +99,15 @@ class Tile {
 
   // Starts to copy an array into slot `slot` of shared memory.
   __device__ __forceinline__ void fetch(const T* array, int slot) const {
-    for_each_pack(
-        array, cells(slot), [](const T* at, T* cell) { copy_async_prefix(cell, at, 16); },
-        [&](const T* at, T* cell, int) {
-          const int64_t left = array + layout_->outer * layout_->classes * layout_->inner - at;
-          copy_async_prefix(cell, at, min(left, int64_t{N}) * sizeof(T));
-        });
+    const auto copy = [](const T* at, T* cell) {
+      copy_async(reinterpret_cast<uint4*>(cell), reinterpret_cast<const uint4*>(at));
+    };
+    for_each_pack(array, cells(slot), copy, [&](const T* at, T* cell, int) {
+      const int64_t left = array + layout_->outer * layout_->classes * layout_->inner - at;
+      if (left >= N) return copy(at, cell);
+#pragma unroll 1
+      for (int i = 0; i < left; ++i) cell[i] = at[i];
+    });
   }
 
   // Draws a later block's tile into the L2 cache. Memory then stays busy while blocks compute or

@@ -99,7 +99,10 @@ def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
 
     x = masked_logits(options, given)
     masked, index = x == -jnp.inf, class_index(x, axis)
-    results = {"prediction": jnp.argmax(x, axis).astype(jnp.int32)}
+    # On a GPU, `argmax` may take any of several NaNs.
+    first_nan = jnp.where(jnp.isnan(x), index, classes).min(axis)
+    best = jnp.argmax(x, axis).astype(jnp.int32)
+    results = {"prediction": jnp.where(first_nan < classes, first_nan, best)}
     x = freeze(x, dead | masked)
     if options.softcap is not None:
         x = jnp.where(masked, -jnp.inf, options.softcap * jnp.tanh(x / options.softcap))

@@ -13,12 +13,12 @@ from typing import Any
 
 import jax
 
-from benchmarks import hinge, losses, report, torch_peers
+from benchmarks import hinge, losses, report, roi, torch_peers
 from benchmarks.measure import PASSES, Trial
 from benchmarks.workload import OURS
 from jax_ops.diagnostics import why_no_kernels
 
-FAMILIES = (hinge, losses)
+FAMILIES = (hinge, losses, roi)
 
 
 def main() -> None:

@@ -36,8 +36,10 @@ def passes(
     torch.backends.cudnn.benchmark = True
     tensors = [torch.from_dlpack(array).clone() for array in args]
     tensors = [t if t.is_floating_point() else t.long() for t in tensors]
+    arrange = getattr(function, "arrange", lambda tensor: tensor)  # Into the peer's best layout.
+    tensors = [arrange(t) for t in tensors]
     varied = [t.detach().requires_grad_(i in differentiate) for i, t in enumerate(tensors)]
-    given = torch.from_dlpack(cotangent) if cotangent.ndim else None
+    given = arrange(torch.from_dlpack(cotangent)) if cotangent.ndim else None
 
     def both() -> tuple:
         result = function(*varied)

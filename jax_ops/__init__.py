@@ -12,6 +12,7 @@ from jax_ops.losses import (
     softmax_with_loss,
     spatial_softmax_with_loss,
 )
+from jax_ops.roi import light_head_roi_align, multiscale_roi_align, ps_roi_align, roi_align
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,8 +21,12 @@ __all__ = [
     "hinge",
     "hinge_conv",
     "hinge_forest",
+    "light_head_roi_align",
     "linear_cross_entropy",
     "log_softmax",
+    "multiscale_roi_align",
+    "ps_roi_align",
+    "roi_align",
     "softmax",
     "softmax_with_loss",
     "spatial_softmax_with_loss",

@@ -34,9 +34,9 @@ def floats(args):
     )
 
 
-def of_floats(function, args):
+def of_floats(function, args, positions=None):
     """`function` of its floating arguments alone, and those arguments."""
-    positions = floats(args)
+    positions = positions or floats(args)
 
     def restricted(*some):
         given = dict(zip(positions, some, strict=True))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -12,7 +13,8 @@ import jax_ops
 from tests.helpers import normal
 from tests.hinge.data import trees
 from tests.losses import data
-from tests.oracles import hinge, losses
+from tests.oracles import hinge, losses, roi
+from tests.roi.data import corners, fractions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Entry:
     batched: tuple[bool, ...]  # which arrays have the batch as their first axis
     kernels: tuple[str, ...]  # of both passes, the forward one first
     takes_deterministic: bool = False
+    constant: tuple[int, ...] = ()  # Floating arrays whose gradient is defined as 0.
     loss: bool = False  # The result is at least float32.
     reduced: bool = False  # The result has no batch axis.
     forward_mode: bool = False  # "cuda" has first derivatives in forward mode too.
@@ -101,6 +104,23 @@ def _linear_arrays(seed, batch, dtype):
     return hidden, normal(seed + 1, (4, 6), dtype), labels, normal(seed + 2, (6,), dtype)
 
 
+def _roi(name, boxes, names, **options):
+    def make(seed, batch, dtype):
+        return normal(seed, (batch, 4, 5, 4), dtype), boxes(seed, (batch, 2)).astype(jnp.dtype(dtype))
+
+    return Entry(
+        name=name,
+        op=functools.partial(getattr(jax_ops, name), output_size=(1, 2), **options),
+        make=make,
+        oracle=functools.partial(getattr(roi, name), **options),
+        names=("features", names),
+        batched=(True, True),
+        kernels=("roi_forward", "roi_backward"),
+        takes_deterministic=True,
+        constant=(1,),
+    )
+
+
 _WINDOW = {"stride": (1, 2), "padding": ((1, 0), (1, 1)), "dilation": (1, 1)}
 
 TABLE = [
@@ -142,6 +162,8 @@ TABLE = [
         forward_mode=True,
         composite=True,
     ),
+    _roi("roi_align", functools.partial(corners, height=4, width=5, beyond=0.1), "boxes"),
+    _roi("light_head_roi_align", fractions, "rois"),
 ]
 
 every_op = pytest.mark.parametrize("entry", TABLE, ids=lambda entry: entry.name)

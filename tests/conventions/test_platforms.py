@@ -50,7 +50,7 @@ def test_vmap_is_one_call_in_each_pass(entry, implementation):
     ]
     step = with_gradients(op), jax.eval_shape(op, *stacked), *stacked
     assert kernel_calls(*step) == sorted(entry.kernels)
-    if entry.loss:
+    if entry.loss or all(entry.batched):
         return
     # The parameters' gradients leave the kernel summed, not once for each example.
     text = lowered_text(*step)
@@ -61,7 +61,7 @@ def test_vmap_is_one_call_in_each_pass(entry, implementation):
 @on_kernels
 def test_unwanted_gradients_are_empty_buffers(entry, implementation):
     op, (first, *others) = of_floats(entry.using(implementation), entry.arrays())
-    if entry.loss:
+    if entry.loss or entry.constant:
         return  # Its kernel has one gradient.
     text = lowered_text(jax.grad(lambda first: op(first, *others).sum()), first)
     (call,) = (line for line in text.splitlines() if f"@jax_ops_{entry.kernels[1]}" in line)

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.conventions.table import every_op
-from tests.helpers import assert_close, floats, with_gradients
+from tests.helpers import assert_close, floats, of_floats, with_gradients
 
 pytestmark = [every_op, pytest.mark.sampled]
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -88,8 +88,12 @@ def test_eager_call_on_sharded_arrays_without_a_current_mesh(entry, route, axis_
     mesh, arrays = make_mesh(axis_type), entry.arrays(batch=8)
     cotangent = entry.cotangent(arrays)
     shardings = [NamedSharding(mesh, spec) for spec in (result_spec(entry), *batch_specs(entry))]
-    got = with_gradients(entry.using(route))(*jax.device_put([cotangent, *arrays], shardings))
-    assert_close(got, entry.expected(cotangent, *arrays))
+    placed, *operands = jax.device_put([cotangent, *arrays], shardings)
+    # With no current mesh, JAX cannot make the zero gradient of a constant.
+    varied = [i for i in floats(arrays) if i not in entry.constant]
+    op, some = of_floats(entry.using(route), operands, varied)
+    result, gradients = entry.expected(cotangent, *arrays)
+    assert_close(with_gradients(op)(placed, *some), (result, gradients[: len(varied)]))
 
 
 def test_uneven_shards_are_summed_right(entry, route):

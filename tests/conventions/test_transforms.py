@@ -157,7 +157,9 @@ def test_scan(entry, route):
 
 
 def test_check_grads(entry, route, x64):
-    op, arrays = of_floats(entry.using(route), entry.arrays(dtype="float64"))
+    arrays = entry.arrays(dtype="float64")
+    varied = tuple(i for i in floats(arrays) if i not in entry.constant)
+    op, arrays = of_floats(entry.using(route), arrays, varied)
     modes, order = (["rev"], 1) if route == "cuda" else (["fwd", "rev"], 2)
     check_grads(jax.jit(op), arrays, order, modes, eps=1e-7)
 

@@ -1,0 +1,96 @@
+// Both passes for any problem with channels last. A thread owns V channels of one bin.
+//
+// Neighbouring threads own a slice of the channels, and all boxes go through one slice before the
+// next. A slice of one image stays in the L2 cache, where the whole image would not.
+#pragma once
+
+#include "common/sink.cuh"
+#include "roi/pool.cuh"
+
+namespace jax_ops::roi::general {
+
+constexpr int kThreads = 256;
+constexpr int kSliceBits = 4;
+
+struct Grid {
+  int lane_bits;  // Two to this power threads share a bin.
+  int64_t slice_blocks, blocks;
+  Divisor by_bins, by_columns;
+
+  template <typename T>
+  Grid(const Problem<T>& p, int v) : by_bins(p.bins()), by_columns(p.columns) {
+    lane_bits = std::min(ceil_log2(p.outputs / v), kSliceBits + p.tune % 10 - 1);
+    slice_blocks = ceil_div(int64_t{p.boxes} * p.bins(), kThreads >> lane_bits);
+    blocks = slice_blocks * ceil_div(p.outputs / v, 1 << lane_bits);
+  }
+};
+
+// Calls body(bin, level, offset of the channel in its map, offset in the result) if there is work.
+template <int V, typename T, typename Body>
+__device__ __forceinline__ void with_bin(const Problem<T>& p, const Grid& grid, Body body) {
+  unsigned slice = blockIdx.x;
+  const int64_t first = int64_t{take_digit(slice, grid.slice_blocks)} * (kThreads >> grid.lane_bits);
+  const int64_t item = first + (threadIdx.x >> grid.lane_bits);
+  const unsigned output = ((slice << grid.lane_bits) + (threadIdx.x & ((1 << grid.lane_bits) - 1))) * V;
+  if (item >= int64_t{p.boxes} * p.bins() || output >= p.outputs) return;
+  const int box = grid.by_bins.quotient(item), bin = item - box * p.bins();
+  const int row = grid.by_columns.quotient(bin);
+  const int channel = p.mapping == Channels::kSame         ? output
+                      : p.mapping == Channels::kBinsInside ? output * p.bins() + bin
+                                                           : bin * p.outputs + output;
+  const int2 source = source_of(p, box);
+  const Level<T>& level = p.level[source.y];
+  body(Bin<Compute<T>>(p, level, box, row, bin - row * p.columns), source.y,
+       int64_t{source.x} * (level.height * level.width) * p.channels + channel,
+       item * p.outputs + output);
+}
+
+template <int V, typename T>
+__device__ __forceinline__ auto reader(const T* map, int channels) {
+  return [=](int pixel) {
+    return *reinterpret_cast<const Channel<T, V>*>(map + int64_t{pixel} * channels);
+  };
+}
+
+template <typename T, int V, bool kMax>
+__global__ void __launch_bounds__(kThreads)
+    forward_kernel(const __grid_constant__ Problem<T> p, Grid grid, T* result) {
+  with_bin<V>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
+    *reinterpret_cast<Channel<T, V>*>(result + to) =
+        bin.template pool<kMax, T, V>(reader<V>(p.level[level].map + from, p.channels));
+  });
+}
+
+template <typename T, bool kMax>
+__global__ void __launch_bounds__(kThreads)
+    backward_kernel(const __grid_constant__ Problem<T> p, const __grid_constant__ Gradients<T> d,
+                    Grid grid, Pass pass) {
+  with_bin<1>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
+    if (!d.sinks[level].wanted()) return;
+    bin.template spread<kMax>(d.cotangent[to], reader<1>(p.level[level].map + from, p.channels),
+                              [&](int pixel, Compute<T> term) {
+                                add(d.sinks[level], pass, 0, from + int64_t{pixel} * p.channels, term);
+                              });
+  });
+}
+
+template <typename T>
+void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
+  const bool wide = p.mapping != Channels::kBinsInside && p.outputs % 4 == 0;
+  const Grid grid(p, wide ? 4 : 1);
+  const auto kernel = wide ? (p.max ? forward_kernel<T, 4, true> : forward_kernel<T, 4, false>)
+                           : (p.max ? forward_kernel<T, 1, true> : forward_kernel<T, 1, false>);
+  launch(kernel, grid.blocks, kThreads, 0, stream, p, grid, result);
+}
+
+template <typename T>
+void backward(const Problem<T>& p, Gradients<T> d, cudaStream_t stream) {
+  for (auto& sink : d.sinks) sink.expect_terms(4 * int64_t{p.boxes} * p.bins(), 1);
+  const Grid grid(p, 1);
+  accumulate<Compute<T>>({d.sinks, d.sinks + p.levels}, d.deterministic, stream, [&](Pass pass) {
+    const auto kernel = p.max ? backward_kernel<T, true> : backward_kernel<T, false>;
+    launch(kernel, grid.blocks, kThreads, 0, stream, p, d, grid, pass);
+  });
+}
+
+}  // namespace jax_ops::roi::general

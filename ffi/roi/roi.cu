@@ -1,0 +1,25 @@
+#include "roi/general.cuh"
+#include "roi/patches.cuh"
+#include "roi/planes.cuh"
+
+namespace jax_ops::roi {
+
+template <typename T>
+void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
+  if (p.path == Path::kPlanes) return planes::forward(p, result, stream);
+  general::forward(p, result, stream);
+}
+
+template <typename T>
+void backward(const Problem<T>& p, Gradients<T> d, cudaStream_t stream) {
+  if (p.path == Path::kPlanes) return planes::backward(p, d, stream);
+  if (p.path == Path::kPatches) return patches::backward(p, d, stream);
+  general::backward(p, d, stream);
+}
+
+#define INSTANTIATE(T)                                        \
+  template void forward(const Problem<T>&, T*, cudaStream_t); \
+  template void backward(const Problem<T>&, Gradients<T>, cudaStream_t);
+JAX_OPS_EACH_FLOAT(INSTANTIATE)
+
+}  // namespace jax_ops::roi

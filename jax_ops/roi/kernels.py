@@ -1,0 +1,158 @@
+"""The calls of the pooling kernels. They see one list of images and one list of boxes."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._core import checks, extension
+from jax_ops._core.op import Arrays
+from jax_ops.roi.options import Channels, Pooling
+
+PLANE_BYTES = 96 * 1024  # The shared memory that a block has on every supported card.
+TUNE = 31
+
+
+class Path(enum.IntEnum):
+    """As in ffi/roi/roi.h."""
+
+    GENERAL = 0
+    PLANES = 1
+    PATCHES = 2
+
+
+def _path(options: Pooling, maps: Arrays, backward: bool) -> Path:
+    if options.mapping == Channels.SAME:
+        return Path.PATCHES if backward and not options.max else Path.GENERAL
+    itemsize = maps[0].dtype.itemsize
+    cell = max(itemsize, 4) + 8 * options.deterministic + itemsize * options.max
+    fits = math.prod(options.size(maps[0])) * (cell if backward else itemsize) <= PLANE_BYTES
+    return Path.PLANES if fits else Path.GENERAL
+
+
+class _Problem:
+    """One call in the kernels' form.
+
+    Args:
+      groups: The length of the group axis. Its groups become more boxes.
+      apart: Whether they also become more images, or else share theirs.
+    """
+
+    def __init__(self, options: Pooling, path: Path, groups: int, apart: bool, *args: jax.Array) -> None:
+        *maps, spans, sources = args
+        self.options, self.groups, self.copies = options, groups, groups if apart else 1
+        self.moved = not options.channels_last and path != Path.PLANES  # XLA moves the channels last.
+        per_group, self.boxes = maps[0].shape[1], spans.shape[1:-2]
+        self.maps = [self.to_kernel(self.folded(m, self.copies, 1)) for m in maps]
+        self.spans = self.folded(spans, groups, len(self.boxes))
+        images, count = self.copies * per_group, self.spans.shape[0]
+        if isinstance(count * images, int):
+            checks.integer("the number of bins of all boxes", count * math.prod(options.bins), 0)
+            checks.integer("the number of images", images, 0)
+
+        image, level = jnp.moveaxis(jnp.broadcast_to(sources, (groups, *self.boxes, 2)), -1, 0)
+        if options.batched:
+            image = jax.lax.broadcasted_iota(jnp.int32, image.shape, 1)
+        if apart:
+            image += per_group * jax.lax.broadcasted_iota(jnp.int32, image.shape, 0)
+        self.sources = jnp.stack([image.ravel(), level.ravel()], 1)
+        if options.batched and self.copies == groups:
+            ends = jnp.arange(images, dtype=jnp.int32)[:, None] + jnp.arange(2, dtype=jnp.int32)
+            self.ranges = ends * self.boxes[1]
+        else:
+            box, none = jnp.arange(count, dtype=jnp.int32), jnp.zeros(images, jnp.int32)
+            first = (none + count).at[image.ravel()].min(box)
+            self.ranges = jnp.stack([first, none.at[image.ravel()].max(box + 1)], 1)
+
+        planar = not (options.channels_last or self.moved)
+        numbers = options.channels(maps[0]), options.sample_limit, options.mapping, path
+        self.attributes: dict[str, Any] = {
+            "options": np.array([*numbers, options.max, planar, TUNE], np.int64),
+            "sizes": np.array([options.size(m) for m in maps], np.int64).ravel(),
+        }
+        outputs = options.outputs(maps[0])
+        self.shape = (count, outputs, *options.bins) if planar else (count, *options.bins, outputs)
+        self.empty = 0 in (images, *self.shape)
+
+    @staticmethod
+    def folded(array: jax.Array, groups: int, rank: int) -> jax.Array:
+        """With the groups and the next `rank` axes as one."""
+        whole = jnp.broadcast_to(array, (groups, *array.shape[1:]))
+        return whole.reshape(math.prod(whole.shape[: rank + 1]), *whole.shape[rank + 1 :])
+
+    def to_kernel(self, array: jax.Array) -> jax.Array:
+        return jnp.moveaxis(array, 1, -1) if self.moved else array
+
+    def from_kernel(self, array: jax.Array, leading: Sequence[int]) -> jax.Array:
+        array = jnp.moveaxis(array, -1, 1) if self.moved else array
+        return array.reshape(*leading, *array.shape[1:])
+
+
+def forward(options: Pooling, groups: Sequence[int], *args: jax.Array) -> Arrays:
+    maps = args[:-2]
+    apart = any(m.shape[0] != 1 for m in maps)
+    problem = _Problem(options, _path(options, maps, False), groups[0], apart, *args)
+    if problem.empty:  # Without images, every box is padding or bad.
+        result = jnp.broadcast_to(problem.spans[:, :1, 3:, None].astype(maps[0].dtype), problem.shape)
+    else:
+        (result,) = extension.call(
+            "roi_forward",
+            [jax.ShapeDtypeStruct(problem.shape, maps[0].dtype)],
+            problem.spans,
+            problem.sources,
+            problem.ranges,
+            *problem.maps,
+            **problem.attributes,
+        )
+    return (problem.from_kernel(result, (*groups, *problem.boxes)),)
+
+
+def _bounds(options: Pooling, spans: jax.Array) -> jax.Array:
+    """For each box, the first and the last row and column that it may touch."""
+    first, step, count = (spans[..., field] for field in range(3))
+    # The margins are for the clamp to the map, and for rounding.
+    low = jnp.where(count > 0, jnp.floor(first) - 1, 2**30)
+    high = jnp.where(count > 0, jnp.ceil(first + step * (count - 1)) + 1, -1)
+    axes = slice(options.bins[0]), slice(options.bins[0], None)
+    ends = [end for axis in axes for end in (low[:, axis].min(1), high[:, axis].max(1))]
+    return jnp.stack(ends, 1).astype(jnp.int32)
+
+
+def backward(options: Pooling, wanted: Sequence[int | None], *args: jax.Array) -> Arrays:
+    *inputs, cotangent = args
+    maps, wanted = inputs[:-2], wanted[:-2]
+    groups = next((array.shape[0] for array in args if array.shape[0] != 1), 1)
+    apart = any(n not in (1, None) for n in (*wanted, *(m.shape[0] for m in maps)))
+    path = _path(options, maps, True)
+    problem = _Problem(options, path, groups, apart, *inputs)
+    dtype = checks.compute_dtype(cotangent) if path == Path.GENERAL else cotangent.dtype
+    types = [
+        jax.ShapeDtypeStruct((0,) if n is None else m.shape, dtype)
+        for n, m in zip(wanted, problem.maps, strict=True)
+    ]
+    if problem.empty:
+        gradients = [jnp.zeros(t.shape, t.dtype) for t in types]
+    else:
+        exact = options.deterministic and path == Path.GENERAL
+        _, *gradients = extension.call(
+            "roi_backward",
+            [extension.scratch(8 * sum(t.size for t in types) if exact else 0), *types],
+            problem.spans,
+            problem.sources,
+            problem.ranges,
+            _bounds(options, problem.spans) if path == Path.PATCHES else jnp.zeros(0, jnp.int32),
+            problem.to_kernel(problem.folded(cotangent, groups, len(problem.boxes))),
+            *(problem.maps if options.max else ()),
+            deterministic=options.deterministic,
+            **problem.attributes,
+        )
+    results = []
+    for n, m, gradient in zip(wanted, maps, gradients, strict=True):
+        if n is not None:
+            copies = problem.from_kernel(gradient, (problem.copies, m.shape[1]))
+            results.append((copies if n == problem.copies else copies.sum(0)[None]).astype(m.dtype))
+    return tuple(results)

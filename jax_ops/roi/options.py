@@ -1,0 +1,47 @@
+"""The static options of the pooling core, which all four ops share."""
+
+import dataclasses
+import enum
+import math
+
+import jax
+
+MAX_LEVELS = 8
+MAX_SIDE = 2**24  # Positions are float32.
+
+
+class Channels(enum.IntEnum):
+    """Which channel of the map bin `b` of output channel `k` reads, as in ffi/roi/roi.h."""
+
+    SAME = 0  # k
+    BINS_INSIDE = 1  # k * bins + b
+    BINS_OUTSIDE = 2  # b * outputs + k
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    """The core takes the maps, then the spans and the sources of geometry.py.
+
+    Attributes:
+      batched: The boxes have an axis of images, and their sources' image index is not read.
+      sample_limit: No span has more samples.
+    """
+
+    bins: tuple[int, int]
+    max: bool
+    mapping: Channels
+    channels_last: bool
+    deterministic: bool
+    batched: bool = True
+    sample_limit: int = 0
+
+    def size(self, features: jax.Array) -> tuple[int, int]:
+        """The height and width of a map, whatever axes come before its images."""
+        height, width = features.shape[-3:-1] if self.channels_last else features.shape[-2:]
+        return height, width
+
+    def channels(self, features: jax.Array) -> int:
+        return features.shape[-1 if self.channels_last else -3]
+
+    def outputs(self, features: jax.Array) -> int:
+        return self.channels(features) // (math.prod(self.bins) if self.mapping else 1)

@@ -1,0 +1,36 @@
+import functools
+import itertools
+
+import numpy as np
+
+import jax_ops
+from tests.helpers import normal
+from tests.paths.case import Case
+from tests.roi.data import corners, with_images
+
+# The op, the map's side and channels, and the bins.
+ROWS = [
+    ("roi_align", 21, 3, 3),
+    ("roi_align", 21, 140, (2, 11)),  # Several slices of channels, and more than 8 bins.
+    ("ps_roi_align", 21, 27, 3),  # Planes.
+    ("ps_roi_align", 80, 8, 2),  # Few planes fit.
+    ("ps_roi_align", 170, 8, 2),  # None does.
+]
+
+
+def arrays(side, channels, channel_axis, dtype):
+    boxes = with_images(2, corners(1, (45,), side, side + 1), 3)
+    boxes[:, 1:3] += 1 / 32
+    boxes[:4, 0], boxes[4, 1], boxes[5, 3] = (-1, 3, -7, 1e20), np.nan, 1e30
+    return np.moveaxis(normal(0, (3, side, side + 1, channels), dtype), -1, channel_axis), boxes
+
+
+def cases():
+    variants = [("mean", -1, False, "float32"), ("mean", 1, True, "bfloat16"), ("max", -1, True, "float32"), ("max", 1, False, "float32")]
+    for (name, side, channels, bins), (mode, axis, deterministic, dtype) in itertools.product(ROWS, variants):
+        options = {"mode": mode, "channel_axis": axis, "deterministic": deterministic}
+        yield Case(
+            f"roi {name} {side} {channels} {mode} {axis}",
+            functools.partial(getattr(jax_ops, name), output_size=bins, sampling_ratio=-1 if side < 50 else 2, **options),
+            functools.partial(arrays, side, channels, axis, dtype),
+        )

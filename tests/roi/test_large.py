@@ -1,0 +1,31 @@
+"""Maps and results of more than 2**32 elements."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_ops
+from tests.helpers import assert_close, normal, with_gradients
+from tests.roi.data import corners
+
+pytestmark = [pytest.mark.gpu, pytest.mark.large]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("roi_align", "mean"), ("roi_align", "max"), ("ps_roi_align", "mean")]
+)
+def test_many_images(name, mode):
+    features, boxes = normal(0, (1, 8, 8, 256), "float16"), corners(1, (1, 4), 8, 8)
+    op = functools.partial(getattr(jax_ops, name), output_size=4, mode=mode, implementation="cuda")
+    cotangent = normal(2, jax.eval_shape(op, features, boxes).shape, "float16")
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def ends(images, *arrays):
+        many = (jnp.broadcast_to(array, (images, *array.shape[1:])) for array in arrays)
+        y, (gradient, _) = with_gradients(op)(*many)
+        return [(y[i], gradient[i]) for i in (0, images // 2, -1)]
+
+    arrays = cotangent, features, boxes
+    assert_close(ends(2**32 // features.size + 100, *arrays), ends(1, *arrays))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -39,13 +40,17 @@ class Row:
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
-        return [(-(-self.size[0] >> level), -(-self.size[1] >> level)) for level in range(self.levels)]
+        return [
+            (-(-self.size[0] >> level), -(-self.size[1] >> level)) for level in range(self.levels)
+        ]
 
 
 LIGHT_HEAD = Row("roi/light-head", "ps_roi_align", 8, 490, (50, 76), 1000, target=(0.10, 0.30))
 R_FCN = Row("roi/r-fcn", "ps_roi_align", 2, 3969, (38, 63), 300, target=(0.06, 0.25))
 MASK_RCNN = Row("roi/mask-rcnn", "roi_align", 2, 256, (200, 304), 512, target=(0.13, 0.50))
-FPN = dataclasses.replace(MASK_RCNN, name="roi/fpn", op="multiscale_roi_align", levels=4, target=None)
+FPN = dataclasses.replace(
+    MASK_RCNN, name="roi/fpn", op="multiscale_roi_align", levels=4, target=None
+)
 
 
 def _variant(row: Row, suffix: str, **changes: Any) -> Row:
@@ -55,7 +60,11 @@ def _variant(row: Row, suffix: str, **changes: Any) -> Row:
 def workloads() -> Iterator[Workload]:
     for row in (LIGHT_HEAD, R_FCN, MASK_RCNN):
         yield _workload(row)
-        yield _workload(_variant(row, "adaptive", ratio=-1, target=(0.8, 2.5) if row is MASK_RCNN else row.target))
+        yield _workload(
+            _variant(
+                row, "adaptive", ratio=-1, target=(0.8, 2.5) if row is MASK_RCNN else row.target
+            )
+        )
         yield _workload(_variant(row, "planar", axis=1, target=None))
     for mode in ("max", "mean"):
         yield _workload(_variant(LIGHT_HEAD, mode, op="light_head_roi_align", mode=mode, ratio=-1))
@@ -88,8 +97,15 @@ def _arrays(row: Row, key: jax.Array) -> tuple[jax.Array, ...]:
     if row.op == "light_head_roi_align":
         boxes = jnp.concatenate([starts + sides / 2, sides], -1)
     else:
-        boxes = jnp.concatenate([starts, starts + sides], -1) * jnp.array(row.size[::-1] * 2) / row.scales[0]
-    maps = [jax.random.normal(k, (row.images, *size, row.channels)) for k, size in zip(keys[2:], row.sizes, strict=True)]
+        boxes = (
+            jnp.concatenate([starts, starts + sides], -1)
+            * jnp.array(row.size[::-1] * 2)
+            / row.scales[0]
+        )
+    maps = [
+        jax.random.normal(k, (row.images, *size, row.channels))
+        for k, size in zip(keys[2:], row.sizes, strict=True)
+    ]
     return *(jnp.moveaxis(m, -1, row.axis) for m in maps), boxes
 
 
@@ -97,7 +113,9 @@ def _workload(row: Row) -> Workload:
     options: dict[str, Any] = {"output_size": BINS, "mode": row.mode, "channel_axis": row.axis}
     if row.op != "light_head_roi_align":
         options["sampling_ratio"] = row.ratio
-        options |= {"spatial_scales": row.scales} if row.levels > 1 else {"spatial_scale": row.scales[0]}
+        options |= (
+            {"spatial_scales": row.scales} if row.levels > 1 else {"spatial_scale": row.scales[0]}
+        )
 
     def op(*arrays: jax.Array, **more: Any) -> jax.Array:
         maps = arrays[:-1] if row.levels > 1 else arrays[0]
@@ -108,18 +126,22 @@ def _workload(row: Row) -> Workload:
         f"{OURS} deterministic": functools.partial(op, deterministic=True),
         LOWERING: functools.partial(op, implementation="xla"),
     }
-    if row.ratio > 0 and row.levels == 1 and row.axis == -1:
+    if row.ratio > 0 and row.levels == 1:
         contenders["jnp"] = functools.partial(_gather, row)
     outputs = row.channels * (BINS**2 if row.op in ("roi_align", "multiscale_roi_align") else 1)
     values = row.images * (row.boxes * outputs + row.channels * sum(map(math.prod, row.sizes)))
-    details = f"{row.op}, {row.images}, {row.channels}, {row.size[0]} x {row.size[1]}, {row.boxes} boxes"
+    details = (
+        f"{row.op}, {row.images}, {row.channels}, {row.size[0]} x {row.size[1]}, {row.boxes} boxes"
+    )
     return Workload(
         name=row.name,
         description=details + f", s = {row.ratio}" * (row.op != "light_head_roi_align"),
         arrays=functools.partial(_arrays, row),
         differentiate=tuple(range(row.levels)),
         contenders=contenders,
-        torch_contenders={} if row.op == "light_head_roi_align" else {"torchvision": _Torchvision(row)},
+        torch_contenders={}
+        if row.op == "light_head_roi_align"
+        else {"torchvision": _Torchvision(row)},
         floor=(4 * values / COPY_BYTES_PER_MS, 8 * values / COPY_BYTES_PER_MS),
         target=row.target,
         speedup=row.speedup,
@@ -152,8 +174,12 @@ class _Torchvision:
             names = [str(level) for level in range(row.levels)]
             module = ops.MultiScaleRoIAlign(names, BINS, row.ratio)
             shapes = [tuple(4 * side for side in row.size)] * row.images
-            return lambda maps, boxes: module(dict(zip(names, maps, strict=True)), list(boxes), shapes)
-        index = torch.arange(row.images, device="cuda").repeat_interleave(row.boxes)[:, None].float()
+            return lambda maps, boxes: module(
+                dict(zip(names, maps, strict=True)), list(boxes), shapes
+            )
+        index = (
+            torch.arange(row.images, device="cuda").repeat_interleave(row.boxes)[:, None].float()
+        )
         return lambda maps, boxes: getattr(ops, row.op)(
             maps[0], torch.cat([index, boxes.flatten(0, 1)], 1), BINS, row.scales[0], row.ratio
         )
@@ -168,17 +194,39 @@ def _gather(row: Row, features: jax.Array, boxes: jax.Array) -> jax.Array:
     def taps(axis: int) -> Iterator[tuple[jax.Array, jax.Array]]:
         size = row.size[1 - axis]
         for s in range(n):
-            at = low[..., axis, None] + length[..., axis, None] / BINS * (jnp.arange(BINS) + (s + 0.5) / n)
+            at = low[..., axis, None] + length[..., axis, None] / BINS * (
+                jnp.arange(BINS) + (s + 0.5) / n
+            )
             at = jnp.clip(at, 0, size - 1)
             pixel = at.astype("int32")
             yield pixel, 1 - (at - pixel)
             yield jnp.minimum(pixel + 1, size - 1), at - pixel
 
-    image = jnp.arange(row.images)[:, None, None, None]
-    table = features.reshape(-1, row.channels // BINS**2, BINS**2).swapaxes(1, 2) if sensitive else features.reshape(-1, 1, row.channels)
-    own = jnp.arange(BINS**2).reshape(BINS, BINS) if sensitive else 0
-    pairs = [(y, x) for y in taps(1) for x in taps(0)]
-    pixels = jnp.stack([(image * row.size[0] + y[..., :, None]) * row.size[1] + x[..., None, :] for (y, _), (x, _) in pairs])
-    weights = jnp.stack([u[..., :, None] * v[..., None, :] for (_, u), (_, v) in pairs]) / n**2
-    values = table.at[pixels, own].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return sum(values[i] * weights[i, ..., None] for i in range(len(pairs)))  # type: ignore[return-value]
+    def channels() -> jax.Array:
+        """Those that a box's result reads."""
+        outputs = jnp.arange(row.channels // BINS**2 if sensitive else row.channels)
+        bins = jnp.arange(BINS**2).reshape(BINS, BINS)
+        outputs, bins = (
+            (outputs, bins[..., None]) if row.axis == -1 else (outputs[:, None, None], bins)
+        )
+        return outputs * BINS**2 + bins if sensitive else outputs
+
+    def per_bin(array: jax.Array) -> jax.Array:
+        return jnp.expand_dims(array, -1 if row.axis == -1 else 2)
+
+    image, channel = jnp.arange(row.images)[:, None, None, None], channels()
+    plane, total = math.prod(row.size), jnp.float32(0)
+    pairs = list(itertools.product(taps(1), taps(0)))
+    pixels = jnp.stack(
+        [y[..., :, None] * row.size[1] + x[..., None, :] for (y, _), (x, _) in pairs]
+    )
+    if row.axis == -1 and not sensitive:  # Whole channel vectors.
+        table, index = features.reshape(-1, row.channels), image * plane + pixels
+    else:
+        pitch, apart = (row.channels, 1) if row.axis == -1 else (1, plane)
+        start = image * plane * row.channels + pixels * pitch
+        table, index = features.ravel(), jax.vmap(per_bin)(start) + channel * apart
+    values = table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    for i, ((_, u), (_, v)) in enumerate(pairs):
+        total += values[i] * per_bin(u[..., :, None] * v[..., None, :] / n**2)
+    return total

@@ -12,7 +12,7 @@ TINY = [
     hinge._workload(hinge.Row("hinge/conv", 2, 3, 4, (5, 6), 3, 2), -1),
     hinge._workload(hinge.Row("hinge/forest", 5, 3, 4, (), None, 2, "fern", (2,)), -1),
     losses._workload(losses.Row("xent/planes", (2, 3, 4), "float32", None, 1)),
-    roi._workload(roi.Row("roi/sensitive", "ps_roi_align", 2, 98, (9, 8), 3)),
+    roi._workload(roi.Row("roi/sensitive", "ps_roi_align", 2, 98, (9, 8), 3, axis=1)),
 ]
 
 

@@ -34,7 +34,8 @@ __device__ __forceinline__ void copy_async(T* to, const T* from, bool wanted = t
   const unsigned address = __cvta_generic_to_shared(to);
   const int bytes = wanted ? sizeof(T) : 0;
   if constexpr (sizeof(T) == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes)
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(bytes)
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from),

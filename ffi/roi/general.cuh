@@ -19,7 +19,7 @@ struct Grid {
 
   template <typename T>
   Grid(const Problem<T>& p, int v) : by_bins(p.bins()), by_columns(p.columns) {
-    lane_bits = std::min(ceil_log2(p.outputs / v), kSliceBits + p.tune % 10 - 1);
+    lane_bits = std::min(ceil_log2(p.outputs / v), kSliceBits);
     slice_blocks = ceil_div(int64_t{p.boxes} * p.bins(), kThreads >> lane_bits);
     blocks = slice_blocks * ceil_div(p.outputs / v, 1 << lane_bits);
   }
@@ -29,9 +29,11 @@ struct Grid {
 template <int V, typename T, typename Body>
 __device__ __forceinline__ void with_bin(const Problem<T>& p, const Grid& grid, Body body) {
   unsigned slice = blockIdx.x;
-  const int64_t first = int64_t{take_digit(slice, grid.slice_blocks)} * (kThreads >> grid.lane_bits);
+  const int64_t first =
+      int64_t{take_digit(slice, grid.slice_blocks)} * (kThreads >> grid.lane_bits);
   const int64_t item = first + (threadIdx.x >> grid.lane_bits);
-  const unsigned output = ((slice << grid.lane_bits) + (threadIdx.x & ((1 << grid.lane_bits) - 1))) * V;
+  const unsigned output =
+      ((slice << grid.lane_bits) + (threadIdx.x & ((1 << grid.lane_bits) - 1))) * V;
   if (item >= int64_t{p.boxes} * p.bins() || output >= p.outputs) return;
   const int box = grid.by_bins.quotient(item), bin = item - box * p.bins();
   const int row = grid.by_columns.quotient(bin);
@@ -67,10 +69,13 @@ __global__ void __launch_bounds__(kThreads)
                     Grid grid, Pass pass) {
   with_bin<1>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
     if (!d.sinks[level].wanted()) return;
-    bin.template spread<kMax>(d.cotangent[to], reader<1>(p.level[level].map + from, p.channels),
-                              [&](int pixel, Compute<T> term) {
-                                add(d.sinks[level], pass, 0, from + int64_t{pixel} * p.channels, term);
-                              });
+    const Compute<T> g = d.cotangent[to];
+    const auto read = reader<1>(p.level[level].map + from, p.channels);
+    bin.template spread<kMax>(g, read, [&](int pixel, Compute<T> term) {
+      // As one term of size g, a bin needs the same headroom however many samples it has.
+      const int64_t at = from + int64_t{pixel} * p.channels;
+      add(d.sinks[level], pass, 0, at, pass == Pass::kPeak ? g : term);
+    });
   });
 }
 

@@ -10,7 +10,7 @@ using roi::Channels;
 using roi::Path;
 using roi::Problem;
 
-constexpr int64_t kMaxSide = 1 << 24;  // Positions are float32.
+constexpr int64_t kMaxSide = 1 << 22;  // Positions and counts of samples are float32.
 
 template <typename Result>
 auto checked(Result result) {
@@ -36,11 +36,12 @@ Shape result_shape(const Problem<T>& p) {
 template <typename T>
 Problem<T> parse(const Buffer& spans, const Buffer& sources, const Buffer& ranges,
                  const Buffer& result, Integers options, Integers sizes) {
-  require(options.size() == 7, "options needs six numbers");
+  require(options.size() == 6, "options needs six numbers");
   for (int64_t n : options) require(0 <= n && n <= INT_MAX, "options holds a number out of range");
   require(options[2] <= 2 && options[3] <= 2, "unknown mapping or path");
+  require(options[1] <= 4 * kMaxSide, "the sample limit is too large");
   Problem<T> p{};
-  p.channels = options[0], p.sample_limit = options[1], p.tune = options[6];
+  p.channels = options[0], p.sample_limit = options[1];
   p.mapping = static_cast<Channels>(options[2]), p.path = static_cast<Path>(options[3]);
   p.max = options[4], p.planar = options[5];
 
@@ -69,7 +70,8 @@ Problem<T> parse(const Buffer& spans, const Buffer& sources, const Buffer& range
           "the path does not suit the problem");
 
   using Real = Compute<T>;
-  p.spans = reinterpret_cast<roi::Span<Real>*>(array<Real>("spans", spans, {p.boxes, rows + columns, 4}));
+  p.spans =
+      reinterpret_cast<roi::Span<Real>*>(array<Real>("spans", spans, {p.boxes, rows + columns, 4}));
   p.sources = reinterpret_cast<int2*>(array<int>("sources", sources, {p.boxes, 2}));
   p.ranges = reinterpret_cast<int2*>(array<int>("ranges", ranges, {p.images, 2}));
   return p;
@@ -113,7 +115,8 @@ void backward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges, 
       }
       const int64_t count = gradient.element_count(), start = used;
       used += count;
-      d.sinks[l] = {{optional<Compute<T>>("a gradient", gradient, map_shape(p, l)), 0}, count,
+      d.sinks[l] = {{optional<Compute<T>>("a gradient", gradient, map_shape(p, l)), 0},
+                    count,
                     deterministic ? scratch<int64_t>(*sums, used) + start : nullptr};
     }
     if (p.path != Path::kPlanes || d.maps[0]) roi::backward(p, d, stream);

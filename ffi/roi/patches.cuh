@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : 4)
   int64_t task = thread_index() / kWarp;
   if (task >= counts.warps) return;
   // The coarse levels go first, since more boxes touch each of their patches.
-  int patch = counts.upto[p.levels - 1] - 1 - take_digit(task, counts.upto[p.levels - 1]), level = 0;
+  int patch = counts.upto[p.levels - 1] - 1 - take_digit(task, counts.upto[p.levels - 1]),
+      level = 0;
   const int64_t channel = (take_digit(task, counts.slices) * kWarp + lane) * V;
   const int image = task;
   while (patch >= counts.upto[level]) ++level;
@@ -76,9 +77,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : 4)
       const int first = (box * p.rows + first_row + row) * p.columns + first_column;
       Real line[kSide][V] = {};
       across.for_each_bin([&](int column, const Real(&on_column)[kSide]) {
-        const auto g = *reinterpret_cast<const Channel<T, V>*>(cotangent + int64_t{first + column} * p.channels);
+        const auto g = *reinterpret_cast<const Channel<T, V>*>(cotangent + int64_t{first + column} *
+                                                                               p.channels);
 #pragma unroll
-        for (int i = 0; i < kSide * V; ++i) line[i / V][i % V] += Real(g.at[i % V]) * on_column[i / V];
+        for (int i = 0; i < kSide * V; ++i)
+          line[i / V][i % V] += Real(g.at[i % V]) * on_column[i / V];
       });
 #pragma unroll
       for (int y = 0; y < kSide; ++y) {
@@ -126,7 +129,8 @@ void backward(const Problem<T>& p, const Gradients<T>& d, cudaStream_t stream) {
   Counts counts{};
   int64_t patches = 0;
   for (int l = 0; l < p.levels; ++l) {
-    if (d.maps[l]) patches += ceil_div(p.level[l].height, kSide) * ceil_div(p.level[l].width, kSide);
+    if (d.maps[l])
+      patches += ceil_div(p.level[l].height, kSide) * ceil_div(p.level[l].width, kSide);
     counts.upto[l] = patches;
   }
   require(patches <= INT_MAX, "the maps are too large");

@@ -22,16 +22,19 @@ struct Plan {
   size_t bytes;
 
   template <typename T>
-  Plan(const Problem<T>& p, int cell_bytes) {
+  Plan(const Problem<T>& p, int cell_bytes, int thread_limit) {
     const int64_t pixels = int64_t{p.level[0].height} * p.level[0].width;
-    // Neighbouring threads hold the same pixel of different planes, which the 4 puts in other banks.
+    // Neighbouring threads hold the same pixel of different planes, which the 4 puts in other
+    // banks.
     pitch = ceil_div(pixels, kWarp) * kWarp + 4;
-    plane_bits = p.tune / 10 % 10;
-    while (plane_bits > 0 && (int64_t{pitch} * cell_bytes << plane_bits) > shared_limit()) --plane_bits;
+    plane_bits = kMaxPlaneBits;
+    while (plane_bits > 0 && (int64_t{pitch} * cell_bytes << plane_bits) > shared_limit())
+      --plane_bits;
     bytes = int64_t{pitch} * cell_bytes << plane_bits;
     require(bytes <= shared_limit(), "a plane does not fit in shared memory");
-    threads = 3 * (bytes + 1024) <= shared_limit() + 1024 ? kMaxThreads / 2 : kMaxThreads;
-    if (p.tune / 100) threads = p.tune / 100;
+    // As many blocks as fit share the threads that the registers allow.
+    const int fitting = (shared_limit() + 1024) / (bytes + 1024);
+    threads = std::clamp(thread_limit >> ceil_log2(fitting), kMaxThreads / 4, kMaxThreads);
     blocks = p.images * ceil_div(p.channels, 1 << plane_bits);
     fraction_bits = 60 - ceil_log2(p.boxes);
   }
@@ -109,7 +112,8 @@ __device__ __forceinline__ auto reader(T* plane) {
 
 template <typename T, bool kMax>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
-    forward_kernel(const __grid_constant__ Problem<T> p, const __grid_constant__ Plan plan, T* result) {
+    forward_kernel(const __grid_constant__ Problem<T> p, const __grid_constant__ Plan plan,
+                   T* result) {
   const Block<T> block(p, plan);
   T* cells = shared_memory<T>();
   block.fetch(cells);
@@ -138,9 +142,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   const auto run = [&](Pass pass) {
     __syncthreads();
     block.for_each_bin([&](const auto& bin, int plane, int64_t at) {
-      bin.template spread<kMax>(__ldg(cotangent + at), reader(features + plane), [&](int pixel, Real term) {
+      const Real g = __ldg(cotangent + at);
+      bin.template spread<kMax>(g, reader(features + plane), [&](int pixel, Real term) {
         if constexpr (kExact) {
-          add_exactly(pass, values + plane + pixel, sums + plane + pixel, plan.fraction_bits, term);
+          add_exactly(pass, values + plane + pixel, sums + plane + pixel, plan.fraction_bits,
+                      pass == Pass::kPeak ? g : term);
         } else {
           atomicAdd(values + plane + pixel, term);
         }
@@ -151,13 +157,14 @@ __global__ void __launch_bounds__(kMaxThreads)
   run(kExact ? Pass::kFixed : Pass::kFloat);
   __syncthreads();
   block.for_each_cell([&](int64_t at, int cell) {
-    gradient[at] = T(kExact ? exact_sum(values[cell], sums[cell], plan.fraction_bits) : values[cell]);
+    gradient[at] =
+        T(kExact ? exact_sum(values[cell], sums[cell], plan.fraction_bits) : values[cell]);
   });
 }
 
 template <typename T>
 void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
-  const Plan plan(p, sizeof(T));
+  const Plan plan(p, sizeof(T), 2 * kMaxThreads);
   launch(p.max ? forward_kernel<T, true> : forward_kernel<T, false>, plan.blocks, plan.threads,
          plan.bytes, stream, p, plan, result);
 }
@@ -165,9 +172,10 @@ void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
 template <typename T>
 void backward(const Problem<T>& p, const Gradients<T>& d, cudaStream_t stream) {
   const bool exact = d.deterministic;
-  const Plan plan(p, sizeof(Compute<T>) + exact * sizeof(int64_t) + p.max * sizeof(T));
-  const auto kernel = p.max ? (exact ? backward_kernel<T, true, true> : backward_kernel<T, true, false>)
-                            : (exact ? backward_kernel<T, false, true> : backward_kernel<T, false, false>);
+  const Plan plan(p, sizeof(Compute<T>) + exact * sizeof(int64_t) + p.max * sizeof(T), kMaxThreads);
+  const auto kernel =
+      p.max ? (exact ? backward_kernel<T, true, true> : backward_kernel<T, true, false>)
+            : (exact ? backward_kernel<T, false, true> : backward_kernel<T, false, false>);
   launch(kernel, plan.blocks, plan.threads, plan.bytes, stream, p, plan, d.cotangent, d.maps[0]);
 }
 

@@ -23,44 +23,39 @@ struct Sample {
 // A span on a map of `size` pixels. Whatever the span holds, its samples lie on the map.
 template <typename Real>
 struct Line {
-  Real first, step, factor;
-  int count, size;
+  Real first, step, count, factor;
+  int size;
 
   __device__ __forceinline__ Line(Span<Real> span, int size, int sample_limit)
-      : first(span.first), step(span.step), factor(span.factor), size(size) {
-    count = min(static_cast<int>(span.count), sample_limit);
-  }
+      : first(span.first),
+        step(span.step),
+        count(fmin(span.count, static_cast<Real>(sample_limit))),
+        factor(span.factor),
+        size(size) {}
 
-  __device__ __forceinline__ Real position(int s) const {
+  __device__ __forceinline__ Real position(Real s) const {
     return fmin(fmax(first + step * s, Real{0}), static_cast<Real>(size - 1));
   }
-  __device__ __forceinline__ Sample<Real> operator[](int s) const {
-    const Real at = position(s), below = floor(at);
-    const int low = below;
-    return {low, min(low + 1, size - 1), at - below};
-  }
 
-  // Calls visit(pixel, the sum of its weights), once for each pixel if the samples are in order.
-  template <typename Visit>
-  __device__ __forceinline__ void for_each_pixel(Visit visit) const {
-    if (count <= 0) return;
-    Sample<Real> sample = (*this)[0];
-    Real spill = 0;
-    for (int s = 0, pixel = 0; s < count || spill != 0;) {
-      pixel = spill != 0 ? pixel + 1 : sample.low;
-      Real weight = spill;
-      for (spill = 0; s < count && sample.low == pixel; sample = (*this)[++s]) {
-        weight += 1 - sample.fraction, spill += sample.fraction;
-      }
-      visit(pixel, weight);
+  __device__ __forceinline__ Sample<Real> operator[](Real s) const {
+    const Real at = position(s);
+    if constexpr (sizeof(Real) == 4) {
+      // Adding 2**23 leaves the floor in the low bits. Conversions run at a quarter of this rate.
+      constexpr float kUnit = 1 << 23;
+      const float shifted = __fadd_rd(at, kUnit);
+      const int low = __float_as_int(shifted) - __float_as_int(kUnit);
+      return {low, min(low + 1, size - 1), at - (shifted - kUnit)};
+    } else {
+      const int low = at;
+      return {low, min(low + 1, size - 1), at - low};
     }
   }
 
-  // The same sum for one pixel.
+  // The sum of the samples' weights on one pixel.
   __device__ __forceinline__ Real weight_of(int pixel) const {
     const Real skipped = pixel == 0 ? 0 : (pixel - 1 - first) / step;
     Real weight = 0;
-    for (int s = fmin(fmax(skipped, Real{0}), static_cast<Real>(count)); s < count; ++s) {
+    for (Real s = floor(fmax(skipped, Real{0})); s < count; ++s) {
       const Real distance = position(s) - pixel;
       if (distance >= 1) break;
       weight += fmax(1 - fabs(distance), Real{0});
@@ -84,11 +79,11 @@ struct Bin {
   // steps from a pixel, a flat region gives exactly its value, and so true ties.
   template <int V, typename Read, typename Visit>
   __device__ __forceinline__ void for_each_sample(Read read, Visit visit) const {
-    for (int i = 0; i < y.count; ++i) {
+    for (Real i = 0; i < y.count; ++i) {
       const Sample<Real> v = y[i];
       const int upper = v.low * x.size, lower = v.high * x.size;
 #pragma unroll 2
-      for (int j = 0; j < x.count; ++j) {
+      for (Real j = 0; j < x.count; ++j) {
         const Sample<Real> h = x[j];
         const auto a = read(upper + h.low), b = read(upper + h.high);
         const auto c = read(lower + h.low), d = read(lower + h.high);
@@ -109,7 +104,7 @@ struct Bin {
     const bool some = y.count > 0 && x.count > 0, all = some && y.factor == 0 && x.factor == 0;
     Real total[V];
     for (Real& value : total) value = kMax && all ? -kInfinity<Real> : 0;
-    for_each_sample<V>(read, [&](int, int, const Real(&values)[V]) {
+    for_each_sample<V>(read, [&](Real, Real, const Real(&values)[V]) {
 #pragma unroll
       for (int k = 0; k < V; ++k) {
         total[k] = !kMax ? total[k] + values[k] : beats(values[k], total[k]) ? values[k] : total[k];
@@ -118,43 +113,48 @@ struct Bin {
     Channel<T, V> result;
 #pragma unroll
     for (int k = 0; k < V; ++k) {
-      result.at[k] = T(!kMax ? total[k] * y.factor * x.factor : isnan(y.factor) ? y.factor : total[k]);
+      result.at[k] = T(!kMax             ? total[k] * y.factor * x.factor
+                       : isnan(y.factor) ? y.factor
+                                         : total[k]);
     }
     return result;
   }
 
-  // Calls add(pixel, term) for the terms of one channel's gradient.
+  // Calls add(pixel, term) for the terms of one channel's gradient. Their magnitudes add up to at
+  // most that of the cotangent.
   template <bool kMax, typename Read, typename Add>
   __device__ __forceinline__ void spread(Real cotangent, Read read, Add add) const {
     if (y.count <= 0 || x.count <= 0) return;
     if constexpr (kMax) {
-      Real best = 0;
-      int best_i = 0, best_j = 0;
-      for_each_sample<1>(read, [&](int i, int j, const Real(&value)[1]) {
+      Real best = 0, best_i = 0, best_j = 0;
+      for_each_sample<1>(read, [&](Real i, Real j, const Real(&value)[1]) {
         if ((i == 0 && j == 0) || beats(value[0], best)) best = value[0], best_i = i, best_j = j;
       });
       // A sample off the map has the value 0, and wins a tie if it comes first.
       const int above = y.factor, beside = x.factor;
       const bool earlier = (above | beside) & 1 || (beside && best_i > 0);
       if ((best < 0 && (above || beside)) || (best == 0 && earlier)) return;
-      const Sample<Real> v = y[best_i], h = x[best_j];
-#pragma unroll 1
-      for (int corner = 0; corner < 4; ++corner) {
-        const Real weight = (corner & 2 ? v.fraction : 1 - v.fraction) *
-                            (corner & 1 ? h.fraction : 1 - h.fraction);
-        const int pixel = (corner & 2 ? v.high : v.low) * x.size + (corner & 1 ? h.high : h.low);
-        if (weight != 0) add(pixel, cotangent * weight);
-      }
+      scatter(y[best_i], x[best_j], cotangent, add);
     } else {
-      y.for_each_pixel([&](int row, Real weight) {
-        const Real share = cotangent * (weight * y.factor);
-        x.for_each_pixel(
-            [&](int column, Real across) { add(row * x.size + column, share * (across * x.factor)); });
-      });
+      cotangent = cotangent * y.factor * x.factor;
+      for (Real i = 0; i < y.count; ++i) {
+        const Sample<Real> v = y[i];
+        for (Real j = 0; j < x.count; ++j) scatter(v, x[j], cotangent, add);
+      }
     }
   }
 
  private:
+  template <typename Add>
+  __device__ __forceinline__ void scatter(Sample<Real> v, Sample<Real> h, Real share,
+                                          Add add) const {
+    const Real upper = share * (1 - v.fraction), lower = share * v.fraction;
+    add(v.low * x.size + h.low, upper * (1 - h.fraction));
+    add(v.low * x.size + h.high, upper * h.fraction);
+    add(v.high * x.size + h.low, lower * (1 - h.fraction));
+    add(v.high * x.size + h.high, lower * h.fraction);
+  }
+
   // NaN is the largest of all.
   static __device__ __forceinline__ bool beats(Real value, Real best) {
     return !(value <= best) && !isnan(best);

@@ -12,9 +12,9 @@ namespace jax_ops::roi {
 constexpr int kMaxLevels = 8;
 
 // The samples of one bin along one axis that lie on the map: `first + step * s` for `s < count`.
-// In mean mode `step` is not negative, and `factor` is 1 over the number of all samples. In max mode
-// `factor` has bit 0 if samples off the map come before these, and bit 1 if after. A bad box has no
-// samples and a NaN factor.
+// In mean mode `step` is not negative, and `factor` is 1 over the number of all samples. In max
+// mode `factor` has bit 0 if samples off the map come before these, and bit 1 if after. A bad box
+// has no samples and a NaN factor.
 template <typename Real>
 struct alignas(16) Span {
   Real first, step, count, factor;
@@ -48,12 +48,11 @@ struct Problem {
   Channels mapping;
   Path path;
   bool max, planar;
-  int tune;
   int levels;
   Level<T> level[kMaxLevels];
   const Span<Real>* spans;  // (boxes, rows + columns)
   const int2* sources;      // (boxes): image and level.
-  const int2* ranges;       // (images): all of its boxes lie from the first number up to the second.
+  const int2* ranges;  // (images): all of its boxes lie from the first number up to the second.
 
   JAX_OPS_INLINE int bins() const { return rows * columns; }
 };

@@ -52,7 +52,9 @@ def light_head_extent(centre: jax.Array, fraction: jax.Array, bins: int, size: i
     return Extent(start, length, samples, size)
 
 
-def default_levels(boxes: jax.Array, exponents: Sequence[int], size: float, level: float) -> jax.Array:
+def default_levels(
+    boxes: jax.Array, exponents: Sequence[int], size: float, level: float
+) -> jax.Array:
     """For each box the coarsest map whose scale is at least `2**-k`, or the finest."""
     area = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
     k = jnp.floor(level + jnp.log2(jnp.sqrt(area) / size) + 1e-6)
@@ -84,7 +86,10 @@ def _spans(pooling: Pooling, extent: Extent, index: jax.Array, bins: Any) -> lis
     count = jnp.maximum(jnp.minimum(fitting, left), 0)
 
     if pooling.max:
-        factor, step = (skipped > 0) + 2.0 * (count < samples - skipped), jnp.where(backwards, -step, step)
+        factor, step = (
+            (skipped > 0) + 2.0 * (count < samples - skipped),
+            jnp.where(backwards, -step, step),
+        )
         first = jnp.where(backwards, size - 1 - first, first)
     else:
         factor = 1 / jnp.maximum(samples, 1)
@@ -92,13 +97,18 @@ def _spans(pooling: Pooling, extent: Extent, index: jax.Array, bins: Any) -> lis
     return [first, step, count, factor]
 
 
-def spans(pooling: Pooling, down: Extent, across: Extent, padding: Any, bad: jax.Array) -> jax.Array:
+def spans(
+    pooling: Pooling, down: Extent, across: Extent, padding: Any, bad: jax.Array
+) -> jax.Array:
     """`(*boxes, rows + columns, 4)`. A box that is padding gives zeros, and else if bad NaN."""
     rows, columns = pooling.bins
     place = jnp.arange(rows + columns)
     is_row = place < rows
     extent = Extent(
-        *(jnp.where(is_row, jnp.expand_dims(a, -1), jnp.expand_dims(b, -1)) for a, b in zip(down, across, strict=True))
+        *(
+            jnp.where(is_row, jnp.expand_dims(a, -1), jnp.expand_dims(b, -1))
+            for a, b in zip(down, across, strict=True)
+        )
     )
     real = extent.start.dtype
     index, bins = jnp.where(is_row, place, place - rows), jnp.where(is_row, rows, columns)
@@ -107,4 +117,6 @@ def spans(pooling: Pooling, down: Extent, across: Extent, padding: Any, bad: jax
     bad = ((bad | overflow) & jnp.logical_not(padding))[..., None]
     idle = bad | jnp.expand_dims(padding, -1) | (count == 0)
     fields = [jnp.where(idle, 0, field) for field in (first, step, count)]
-    return jnp.stack([*fields, jnp.where(bad, jnp.nan, jnp.where(idle, 0, factor))], -1).astype(real)
+    return jnp.stack([*fields, jnp.where(bad, jnp.nan, jnp.where(idle, 0, factor))], -1).astype(
+        real
+    )

@@ -14,7 +14,6 @@ from jax_ops._core.op import Arrays
 from jax_ops.roi.options import Channels, Pooling
 
 PLANE_BYTES = 96 * 1024  # The shared memory that a block has on every supported card.
-TUNE = 31
 
 
 class Path(enum.IntEnum):
@@ -42,10 +41,14 @@ class _Problem:
       apart: Whether they also become more images, or else share theirs.
     """
 
-    def __init__(self, options: Pooling, path: Path, groups: int, apart: bool, *args: jax.Array) -> None:
+    def __init__(
+        self, options: Pooling, path: Path, groups: int, apart: bool, *args: jax.Array
+    ) -> None:
         *maps, spans, sources = args
         self.options, self.groups, self.copies = options, groups, groups if apart else 1
-        self.moved = not options.channels_last and path != Path.PLANES  # XLA moves the channels last.
+        self.moved = (
+            not options.channels_last and path != Path.PLANES
+        )  # XLA moves the channels last.
         per_group, self.boxes = maps[0].shape[1], spans.shape[1:-2]
         self.maps = [self.to_kernel(self.folded(m, self.copies, 1)) for m in maps]
         self.spans = self.folded(spans, groups, len(self.boxes))
@@ -71,7 +74,7 @@ class _Problem:
         planar = not (options.channels_last or self.moved)
         numbers = options.channels(maps[0]), options.sample_limit, options.mapping, path
         self.attributes: dict[str, Any] = {
-            "options": np.array([*numbers, options.max, planar, TUNE], np.int64),
+            "options": np.array([*numbers, options.max, planar], np.int64),
             "sizes": np.array([options.size(m) for m in maps], np.int64).ravel(),
         }
         outputs = options.outputs(maps[0])
@@ -97,7 +100,9 @@ def forward(options: Pooling, groups: Sequence[int], *args: jax.Array) -> Arrays
     apart = any(m.shape[0] != 1 for m in maps)
     problem = _Problem(options, _path(options, maps, False), groups[0], apart, *args)
     if problem.empty:  # Without images, every box is padding or bad.
-        result = jnp.broadcast_to(problem.spans[:, :1, 3:, None].astype(maps[0].dtype), problem.shape)
+        result = jnp.broadcast_to(
+            problem.spans[:, :1, 3:, None].astype(maps[0].dtype), problem.shape
+        )
     else:
         (result,) = extension.call(
             "roi_forward",

@@ -2,7 +2,8 @@
 
 Boxes go through in chunks, and a chunk loops over its samples for as long as any of its bins has
 one. So the memory is that of the result and the maps, however large the boxes are. JAX cannot
-reverse such a loop: the mean has a transpose of its own, and the maximum only finds its winners in it.
+reverse such a loop: the mean has a transpose of its own, and the maximum only finds its
+winners in it.
 """
 
 import functools
@@ -40,12 +41,18 @@ class Boxes(NamedTuple):
         """The four pixels of each bin's sample `(i, j)`, and its two fractions."""
         origin, height, width = (self.maps[:, None, None, None, n] for n in range(3))
         ends, fractions = [], []
-        for s, first, step, size in zip((i, j), self.field(0), self.field(1), (height, width), strict=True):
+        for s, first, step, size in zip(
+            (i, j), self.field(0), self.field(1), (height, width), strict=True
+        ):
             position = jnp.clip(first + step * s, 0, size - 1)
             low = position.astype(jnp.int32)
             ends.append((low, jnp.minimum(low + 1, size - 1)))
             fractions.append(position - low)
-        return [origin + y * width + x for y, x in itertools.product(*ends)], fractions[0], fractions[1]
+        return (
+            [origin + y * width + x for y, x in itertools.product(*ends)],
+            fractions[0],
+            fractions[1],
+        )
 
     def loop(self, body: Callable[[Any, Any, Any], Any], state: Any) -> Any:
         rows, columns = (count.max().astype(jnp.int32) for count in self.field(2))
@@ -85,7 +92,9 @@ def _sums(table: jax.Array, *chunks: jax.Array) -> jax.Array:
     return lax.map(of_chunk, Boxes(*chunks))
 
 
-def _sums_transposed(shape: tuple[int, ...], cotangents: jax.Array, *chunks: jax.Array) -> jax.Array:
+def _sums_transposed(
+    shape: tuple[int, ...], cotangents: jax.Array, *chunks: jax.Array
+) -> jax.Array:
     def of_chunk(table: jax.Array, inputs: tuple[jax.Array, Boxes]) -> tuple[jax.Array, None]:
         cotangent, boxes = inputs
 
@@ -99,7 +108,9 @@ def _sums_transposed(shape: tuple[int, ...], cotangents: jax.Array, *chunks: jax
 
         return boxes.loop(add, table), None
 
-    return lax.scan(of_chunk, jnp.zeros_like(cotangents, shape=shape), (cotangents, Boxes(*chunks)))[0]
+    return lax.scan(
+        of_chunk, jnp.zeros_like(cotangents, shape=shape), (cotangents, Boxes(*chunks))
+    )[0]
 
 
 def _mean(table: jax.Array, chunks: Boxes) -> jax.Array:
@@ -115,7 +126,9 @@ def _max(table: jax.Array, chunks: Boxes) -> jax.Array:
         def compare(i: Any, j: Any, state: tuple) -> tuple:
             value, best = _sample(still, boxes, i, j), state[0]
             wins = boxes.holds(i, j) & ~(value <= best) & ~jnp.isnan(best)
-            return tuple(jnp.where(wins, new, old) for new, old in zip((value, i, j), state, strict=True))
+            return tuple(
+                jnp.where(wins, new, old) for new, old in zip((value, i, j), state, strict=True)
+            )
 
         start = _result_like(still, boxes, 0, jnp.int32)
         best, i, j = boxes.loop(compare, (_result_like(still, boxes, -jnp.inf), start, start))
@@ -140,7 +153,9 @@ def _table(options: Pooling, maps: tuple[jax.Array, ...]) -> jax.Array:
     return table.reshape(pixels, bins, outputs)
 
 
-def _pool(options: Pooling, maps: tuple[jax.Array, ...], spans: jax.Array, sources: jax.Array) -> jax.Array:
+def _pool(
+    options: Pooling, maps: tuple[jax.Array, ...], spans: jax.Array, sources: jax.Array
+) -> jax.Array:
     """For maps `(N, H, W, C)` and one list of boxes."""
     table, count, rows = _table(options, maps), spans.shape[0], options.bins[0]
     shape = (count, *options.bins, table.shape[-1])
@@ -155,7 +170,11 @@ def _pool(options: Pooling, maps: tuple[jax.Array, ...], spans: jax.Array, sourc
 
     height, width = (of_level([m.shape[axis] for m in maps]) for axis in (1, 2))
     starts = of_level(itertools.accumulate((math.prod(m.shape[:3]) for m in maps[:-1]), initial=0))
-    boxes = Boxes(spans[:, :rows], spans[:, rows:], jnp.stack([starts + image * height * width, height, width], 1))
+    boxes = Boxes(
+        spans[:, :rows],
+        spans[:, rows:],
+        jnp.stack([starts + image * height * width, height, width], 1),
+    )
 
     most = max(CHUNK_ELEMENTS // math.prod(shape[1:]), 1)
     chunks = (count + most - 1) // most

@@ -120,7 +120,8 @@ def multiscale_roi_align(
       spatial_scales: One for each map.
       levels: For each box the map to read, counted from 0. One out of range gives NaN. By default,
         as in torchvision's `MultiScaleRoIAlign`, the map whose scale is `2**-k`, with
-        `k = floor(canonical_level + log2(sqrt(area) / canonical_size) + 1e-6)` clamped to the pyramid.
+        `k = floor(canonical_level + log2(sqrt(area) / canonical_size) + 1e-6)` clamped to the
+        pyramid.
     """
     options = pooling.options(output_size, mode, Channels.SAME, channel_axis, deterministic)
     for name, value in (("pyramid", pyramid), ("spatial_scales", spatial_scales)):
@@ -134,7 +135,10 @@ def multiscale_roi_align(
             f"spatial_scales must have one entry for each of the {len(maps)} maps, largest first, "
             f"got {spatial_scales}"
         )
-    canonical = checks.number("canonical_size", canonical_size, 1e-30), checks.number("canonical_level", canonical_level)
+    canonical = (
+        checks.number("canonical_size", canonical_size, 1e-30),
+        checks.number("canonical_level", canonical_level),
+    )
     rule = dataclasses.replace(_Rule.of(scales, sampling_ratio, aligned), canonical=canonical)
     return _align(options, rule, implementation, maps, boxes, valid, levels)
 
@@ -176,7 +180,9 @@ def light_head_roi_align(
 # The checkpoints keep the boxes for the backward pass, and not their larger spans.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @functools.partial(jax.checkpoint, static_argnums=(0, 1), prevent_cse=False)
-def _light_head(options: Pooling, implementation: Implementation, features: jax.Array, rois: jax.Array) -> jax.Array:
+def _light_head(
+    options: Pooling, implementation: Implementation, features: jax.Array, rois: jax.Array
+) -> jax.Array:
     rois = pooling.as_constants(rois, features)
     down, across = (
         geometry.light_head_extent(rois[..., axis], rois[..., axis + 2], options.bins[axis], size)
@@ -217,7 +223,9 @@ def _align(
     if not batched and boxes.shape[1:] != (5,):
         raise ValueError(f"boxes must have shape (K, 5) or ({images}, R, 4), got {boxes.shape}")
     if not batched and boxes.dtype.itemsize < 4:
-        raise TypeError(f"boxes must be float32 or float64 to hold an image index, got {boxes.dtype}")
+        raise TypeError(
+            f"boxes must be float32 or float64 to hold an image index, got {boxes.dtype}"
+        )
     flags = None if valid is None else checks.array("valid", valid)
     if flags is not None and flags.dtype != bool:
         raise TypeError(f"valid must have dtype bool, got {flags.dtype}")
@@ -227,7 +235,9 @@ def _align(
             raise ValueError(f"{name} must have shape {boxes.shape[:-1]}, got {array.shape}")
     limit = geometry.torchvision_limit(rule.ratio, max(max(options.size(m)) for m in maps))
     options = dataclasses.replace(options, batched=batched, sample_limit=limit)
-    return _aligned(options, rule, checks.implementation(implementation), maps, boxes, flags, chosen)
+    return _aligned(
+        options, rule, checks.implementation(implementation), maps, boxes, flags, chosen
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

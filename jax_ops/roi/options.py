@@ -7,7 +7,7 @@ import math
 import jax
 
 MAX_LEVELS = 8
-MAX_SIDE = 2**24  # Positions are float32.
+MAX_SIDE = 2**22  # Positions and counts of samples are float32.
 
 
 class Channels(enum.IntEnum):

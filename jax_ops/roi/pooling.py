@@ -41,7 +41,8 @@ def check_maps(options: Pooling, name: str, maps: Sequence[ArrayLike]) -> list[j
     for array in arrays:
         if array.ndim != 4 or not all(1 <= side <= MAX_SIDE for side in options.size(array)):
             raise ValueError(
-                f"{name} must have shape {layout} with sides from 1 to {MAX_SIDE}, got {array.shape}"
+                f"{name} must have shape {layout} with sides from 1 to {MAX_SIDE}, "
+                f"got {array.shape}"
             )
         if (array.shape[0], options.channels(array)) != (first.shape[0], options.channels(first)):
             raise ValueError(
@@ -76,7 +77,9 @@ def run(
     level: jax.Array,
 ) -> jax.Array:
     def layout(leading: Axes, plane: Axes, channels: str) -> Axes:
-        return (*leading, *plane, channels) if options.channels_last else (*leading, channels, *plane)
+        return (
+            (*leading, *plane, channels) if options.channels_last else (*leading, channels, *plane)
+        )
 
     # In a flat list a box may point at any image, so every device needs them all.
     boxes = ("image", "box") if options.batched else ("box",)

@@ -106,7 +106,9 @@ def _linear_arrays(seed, batch, dtype):
 
 def _roi(name, boxes, names, **options):
     def make(seed, batch, dtype):
-        return normal(seed, (batch, 4, 5, 4), dtype), boxes(seed, (batch, 2)).astype(jnp.dtype(dtype))
+        return normal(seed, (batch, 4, 5, 4), dtype), boxes(seed, (batch, 2)).astype(
+            jnp.dtype(dtype)
+        )
 
     return Entry(
         name=name,

@@ -32,7 +32,9 @@ def _pool_box(plane, gradient, extents, channels_of, mode, cotangent):
             continue
         channels = channels_of(i, j)
         zero = np.zeros(len(channels))
-        values = np.array([sum((w * plane[y, x, channels] for y, x, w in t), zero) for t in samples])
+        values = np.array(
+            [sum((w * plane[y, x, channels] for y, x, w in t), zero) for t in samples]
+        )
         if mode == "max":
             result[i, j], shares = values.max(0), np.eye(len(samples))[:, values.argmax(0)]
         else:
@@ -71,7 +73,11 @@ def align(
         if image == -1 or (valid is not None and not valid[at]):
             continue
         level = 0 if levels is None else levels[at]
-        if not (np.isfinite(boxes[at]).all() and 0 <= image < len(pyramid[0]) and 0 <= level < len(pyramid)):
+        if not (
+            np.isfinite(boxes[at]).all()
+            and 0 <= image < len(pyramid[0])
+            and 0 <= level < len(pyramid)
+        ):
             result[at] = np.nan
             continue
         if levels is None and len(pyramid) > 1:
@@ -107,7 +113,10 @@ def light_head_roi_align(features, rois, *, cotangent, mode="max"):
             result[at] = np.nan
             continue
         extents = []
-        for centre, fraction, bins, side in ((cy, h, gh, features.shape[1]), (cx, w, gw, features.shape[2])):
+        for centre, fraction, bins, side in (
+            (cy, h, gh, features.shape[1]),
+            (cx, w, gw, features.shape[2]),
+        ):
             size = max(fraction * side, 1)
             low, high = max(centre * side - size / 2, 0), min(centre * side + size / 2, side)
             n = math.floor(Fraction(high - low) / bins) + 1 if high > low else 0

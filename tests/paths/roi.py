@@ -26,11 +26,23 @@ def arrays(side, channels, channel_axis, dtype):
 
 
 def cases():
-    variants = [("mean", -1, False, "float32"), ("mean", 1, True, "bfloat16"), ("max", -1, True, "float32"), ("max", 1, False, "float32")]
-    for (name, side, channels, bins), (mode, axis, deterministic, dtype) in itertools.product(ROWS, variants):
+    variants = [
+        ("mean", -1, False, "float32"),
+        ("mean", 1, True, "bfloat16"),
+        ("max", -1, True, "float32"),
+        ("max", 1, False, "float32"),
+    ]
+    for (name, side, channels, bins), (mode, axis, deterministic, dtype) in itertools.product(
+        ROWS, variants
+    ):
         options = {"mode": mode, "channel_axis": axis, "deterministic": deterministic}
         yield Case(
             f"roi {name} {side} {channels} {mode} {axis}",
-            functools.partial(getattr(jax_ops, name), output_size=bins, sampling_ratio=-1 if side < 50 else 2, **options),
+            functools.partial(
+                getattr(jax_ops, name),
+                output_size=bins,
+                sampling_ratio=-1 if side < 50 else 2,
+                **options,
+            ),
             functools.partial(arrays, side, channels, axis, dtype),
         )

@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 from tests.helpers import assert_close
@@ -7,4 +8,6 @@ from tests.paths import CASES
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_kernels_agree_with_the_lowering(case):
-    assert_close(case.run("cuda"), case.run("xla"))
+    with jax.default_device("cpu"):  # Its loops would wait for a GPU that the workers share.
+        expected = case.run("xla")
+    assert_close(case.run("cuda"), expected)

@@ -41,8 +41,19 @@ def run(op, features, boxes, output_size, channel_axis=-1, cotangent=None, **opt
     return cotangent, jax.jit(with_gradients(channels_last))(cotangent, features, boxes)
 
 
-def check(name, features, boxes, output_size, implementation, channel_axis=-1, deterministic=False, **options):
-    op = functools.partial(getattr(jax_ops, name), implementation=implementation, deterministic=deterministic)
+def check(
+    name,
+    features,
+    boxes,
+    output_size,
+    implementation,
+    channel_axis=-1,
+    deterministic=False,
+    **options,
+):
+    op = functools.partial(
+        getattr(jax_ops, name), implementation=implementation, deterministic=deterministic
+    )
     cotangent, got = run(op, features, boxes, output_size, channel_axis, **options)
     options.pop("cotangent", None)
     assert_close(got, getattr(oracle, name)(features, boxes, cotangent=cotangent, **options))
@@ -63,12 +74,20 @@ def features_for(mode, shape, dtype):
     dtype=dtypes,
     common=common,
     geometry=st.fixed_dictionaries(
-        {"sampling_ratio": st.sampled_from([-1, 0, 1, 2]), "aligned": st.booleans(), "spatial_scale": st.sampled_from([1.0, 0.25])}
+        {
+            "sampling_ratio": st.sampled_from([-1, 0, 1, 2]),
+            "aligned": st.booleans(),
+            "spatial_scale": st.sampled_from([1.0, 0.25]),
+        }
     ),
 )
-def test_torchvision_ops(implementation, name, size, output_size, outputs, flat, dtype, common, geometry):
+def test_torchvision_ops(
+    implementation, name, size, output_size, outputs, flat, dtype, common, geometry
+):
     channels = outputs * (np.prod(output_size) if name == "ps_roi_align" else 1)
-    boxes = (corners(1, (2, 3), *size) + np.float32([0.03125, 0.03125, 0, 0])) / geometry["spatial_scale"]
+    boxes = (corners(1, (2, 3), *size) + np.float32([0.03125, 0.03125, 0, 0])) / geometry[
+        "spatial_scale"
+    ]
     boxes = with_images(2, boxes.reshape(6, 4), 2) if flat else boxes
     with jax.enable_x64(dtype == "float64"):
         features = features_for(common["mode"], (2, *size, channels), dtype)
@@ -79,7 +98,14 @@ def test_torchvision_ops(implementation, name, size, output_size, outputs, flat,
 def test_light_head(implementation, size, output_size, bank, dtype, common):
     with jax.enable_x64(dtype == "float64"):
         features = features_for(common["mode"], (2, *size, bank * np.prod(output_size)), dtype)
-        check("light_head_roi_align", features, fractions(1, (2, 4)), output_size, implementation, **common)
+        check(
+            "light_head_roi_align",
+            features,
+            fractions(1, (2, 4)),
+            output_size,
+            implementation,
+            **common,
+        )
 
 
 @pytest.mark.parametrize(("mode", "levels"), [("mean", None), ("max", [[0, 2, 1, -1, 3, 1]] * 2)])
@@ -87,17 +113,25 @@ def test_pyramid(implementation, mode, levels, as_if_built):
     pyramid = [normal(i, (2, 24 >> i, 40 >> i, 3)) for i in range(3)]
     sides = np.float32([20, 223, 224, 447, 448, 1500])[:, None]
     boxes = np.tile(np.float32([3, 5, 3, 5]) + sides * [0, 0, 1, 1], (2, 1, 1)).astype("float32")
-    options = {"spatial_scales": (1 / 8, 1 / 16, 1 / 32), "mode": mode, "levels": levels and np.int32(levels)}
+    options = {
+        "spatial_scales": (1 / 8, 1 / 16, 1 / 32),
+        "mode": mode,
+        "levels": levels and np.int32(levels),
+    }
 
     def op(*arrays, implementation=implementation):
-        return jax_ops.multiscale_roi_align(arrays[:3], arrays[3], 2, implementation=implementation, **options)
+        return jax_ops.multiscale_roi_align(
+            arrays[:3], arrays[3], 2, implementation=implementation, **options
+        )
 
     cotangent = normal(5, (2, 6, 2, 2, 3))
     expected = oracle.align(pyramid, boxes, cotangent=cotangent, **options)
     assert_close(jax.jit(with_gradients(op))(cotangent, *pyramid, boxes), expected)
     middle = jax.jit(jax.grad(lambda *arrays: jnp.nansum(op(*arrays) * cotangent), 1))
     assert_close(middle(*pyramid, boxes), expected[1][1])
-    assert kernel_calls(functools.partial(op, implementation=None), *pyramid, boxes) == ["roi_forward"]
+    assert kernel_calls(functools.partial(op, implementation=None), *pyramid, boxes) == [
+        "roi_forward"
+    ]
 
 
 @each_op
@@ -123,25 +157,55 @@ def test_awkward_boxes(implementation, name, mode, sampling_ratio):
     cotangent = normal(1, (12, 2, 2, 2 if name == "ps_roi_align" else 8))
     cotangent[[1, 2, 8, 9]] = np.nan
     options = {"valid": np.arange(12) != 2, "aligned": True, "sampling_ratio": sampling_ratio}
-    y, (gradient, _) = check(name, normal(0, (2, 6, 7, 8)), boxes, 2, implementation, mode=mode, cotangent=cotangent, **options)
+    y, (gradient, _) = check(
+        name,
+        normal(0, (2, 6, 7, 8)),
+        boxes,
+        2,
+        implementation,
+        mode=mode,
+        cotangent=cotangent,
+        **options,
+    )
     assert np.isnan(y).all((1, 2, 3)).tolist() == [False] * 8 + [True] * 4
     assert np.isfinite(gradient).all()
 
 
 @each_mode
 def test_awkward_light_head_boxes(implementation, mode):
-    rois = np.float32([[[0.5, 0.5, 0, 1], [np.nan, 0, -1, 1], [3, 0.5, 1, 1], [0.5, 0.5, 1e30, 1e30], [0.5, 0.5, 1e-9, 1e-9], [0.5, np.inf, 1, 1]]])
-    y, _ = check("light_head_roi_align", normal(0, (1, 6, 7, 4)), rois, 2, implementation, mode=mode)
+    rois = np.float32(
+        [
+            [
+                [0.5, 0.5, 0, 1],
+                [np.nan, 0, -1, 1],
+                [3, 0.5, 1, 1],
+                [0.5, 0.5, 1e30, 1e30],
+                [0.5, 0.5, 1e-9, 1e-9],
+                [0.5, np.inf, 1, 1],
+            ]
+        ]
+    )
+    y, _ = check(
+        "light_head_roi_align", normal(0, (1, 6, 7, 4)), rois, 2, implementation, mode=mode
+    )
     assert not y[0, :3].any()
 
 
 @each_op
 @each_mode
 @pytest.mark.parametrize("sampling_ratio", [-1, 2])
-def test_huge_boxes_take_bounded_work_and_leave_the_others_alone(implementation, name, mode, sampling_ratio):
-    huge = [[-r, -r, r, r] for r in (1e6, 1e15, 1e30)] + [[0, 1, 1e15, 2], [1e15, 0, -1e15, 3], [3e38] * 4]
+def test_huge_boxes_take_bounded_work_and_leave_the_others_alone(
+    implementation, name, mode, sampling_ratio
+):
+    huge = [[-r, -r, r, r] for r in (1e6, 1e15, 1e30)] + [
+        [0, 1, 1e15, 2],
+        [1e15, 0, -1e15, 3],
+        [3e38] * 4,
+    ]
     boxes, features = np.float32([[[1, 1, 4, 5], *huge]]), normal(0, (1, 6, 7, 9))
-    op = functools.partial(getattr(jax_ops, name), mode=mode, sampling_ratio=sampling_ratio, aligned=True)
+    op = functools.partial(
+        getattr(jax_ops, name), mode=mode, sampling_ratio=sampling_ratio, aligned=True
+    )
     _, got = run(op, features, boxes, 3, implementation=implementation)
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(got))
     assert_close(got[0][:, :1], op(features, boxes[:, :1], 3, implementation=implementation))
@@ -158,7 +222,9 @@ def test_sample_counts_come_from_the_exact_quotient(implementation):
 @pytest.mark.parametrize("value", [0.0, 1.0, -1.0])
 def test_the_first_sample_wins_a_tie(implementation, value):
     boxes = np.float32([[[0, 0, 4, 4], [-4, 0, 4, 4], [0, -4, 4, 4], [0, 0, 8, 4], [0, 0, 4, 8]]])
-    check("roi_align", np.full((1, 5, 5, 1), value, "float32"), boxes, 1, implementation, mode="max")
+    check(
+        "roi_align", np.full((1, 5, 5, 1), value, "float32"), boxes, 1, implementation, mode="max"
+    )
 
 
 @each_mode
@@ -166,7 +232,11 @@ def test_a_nan_feature_reaches_only_the_boxes_that_touch_it(implementation, mode
     features, boxes = normal(0, (1, 12, 12, 4)), np.float32([[[0, 0, 4, 4], [6, 6, 11, 11]]])
     features[0, 1, 1] = np.nan
     y = jax_ops.roi_align(features, boxes, 1, mode=mode, implementation=implementation)
-    assert np.isnan(y).all((2, 3, 4)).tolist() == np.isnan(y).any((2, 3, 4)).tolist() == [[True, False]]
+    assert (
+        np.isnan(y).all((2, 3, 4)).tolist()
+        == np.isnan(y).any((2, 3, 4)).tolist()
+        == [[True, False]]
+    )
 
 
 @each_op
@@ -174,9 +244,15 @@ def test_a_nan_feature_reaches_only_the_boxes_that_touch_it(implementation, mode
 def test_half_precision_gradients_are_summed_in_float32(implementation, name, mode):
     features, box = normal(0, (1, 5, 5, 4), "bfloat16"), np.float32([[[0.5, 1, 3.5, 4]]])
     cotangent = normal(1, (1, 1, 2, 2, 1 if name == "ps_roi_align" else 4), "bfloat16")
-    options = {"cotangent": cotangent.repeat(2000, 1), "mode": mode, "implementation": implementation}
+    options = {
+        "cotangent": cotangent.repeat(2000, 1),
+        "mode": mode,
+        "implementation": implementation,
+    }
     _, (_, (gradient, _)) = run(getattr(jax_ops, name), features, box.repeat(2000, 1), 2, **options)
-    assert_close(gradient, 2000 * getattr(oracle, name)(features, box, cotangent=cotangent, mode=mode)[1][0])
+    assert_close(
+        gradient, 2000 * getattr(oracle, name)(features, box, cotangent=cotangent, mode=mode)[1][0]
+    )
 
 
 @pytest.mark.gpu
@@ -231,9 +307,19 @@ def test_mistakes(change, error):
 
 
 @pytest.mark.parametrize(
-    "change", [{"pyramid": [np.ones((1, 4, 4, 2)), np.ones((1, 2, 2, 3))]}, {"spatial_scales": (0.5, 1)}, {"spatial_scales": (1,)}, {"levels": np.ones(2, int)}]
+    "change",
+    [
+        {"pyramid": [np.ones((1, 4, 4, 2)), np.ones((1, 2, 2, 3))]},
+        {"spatial_scales": (0.5, 1)},
+        {"spatial_scales": (1,)},
+        {"levels": np.ones(2, int)},
+    ],
 )
 def test_mistakes_in_a_pyramid(change):
-    arguments = {"pyramid": [np.ones((1, 4, 4, 2))] * 2, "boxes": np.ones((1, 5)), "spatial_scales": (1, 0.5)}
+    arguments = {
+        "pyramid": [np.ones((1, 4, 4, 2))] * 2,
+        "boxes": np.ones((1, 5)),
+        "spatial_scales": (1, 0.5),
+    }
     with pytest.raises(ValueError, match=f"^{next(iter(change))} must"):
         jax_ops.multiscale_roi_align(output_size=2, **arguments | change)

@@ -14,6 +14,13 @@ ops = pytest.importorskip("torchvision.ops")
 DRAWS = 10  # Of data, for each compiled program.
 
 
+@pytest.fixture(autouse=True)
+def lowering_on_the_cpu(implementation):
+    """Its loops would wait for a GPU that the workers share."""
+    with jax.default_device("cpu" if implementation == "xla" else None):
+        yield
+
+
 def boxes_on(rng, count, height, width):
     ends = np.sort(rng.uniform(-0.2, 1.2, (count, 2, 2)), 1) * (width, height)
     return ends.reshape(count, 4)
@@ -31,12 +38,25 @@ def compare(rng, step, theirs, maps, boxes):
 @pytest.mark.parametrize("seed", range(30))
 def test_align(implementation, seed, x64):
     rng = np.random.default_rng(seed)
-    name, (height, width), bins = ("roi_align", "ps_roi_align")[seed % 2], rng.integers(1, 40, 2), tuple(map(int, rng.integers(1, 10, 2)))
-    options = {"spatial_scale": 0.5 ** int(rng.integers(4)), "sampling_ratio": int(rng.choice([-1, -1, 1, 2, 3]))}
+    name, (height, width), bins = (
+        ("roi_align", "ps_roi_align")[seed % 2],
+        rng.integers(1, 40, 2),
+        tuple(map(int, rng.integers(1, 10, 2))),
+    )
+    options = {
+        "spatial_scale": 0.5 ** int(rng.integers(4)),
+        "sampling_ratio": int(rng.choice([-1, -1, 1, 2, 3])),
+    }
     channels = int(rng.integers(1, 4)) * bins[0] * bins[1]
     if name == "roi_align":
         options["aligned"], channels = bool(rng.integers(2)), int(rng.choice([3, 8, 40]))
-    op = functools.partial(getattr(jax_ops, name), output_size=bins, channel_axis=1, implementation=implementation, **options)
+    op = functools.partial(
+        getattr(jax_ops, name),
+        output_size=bins,
+        channel_axis=1,
+        implementation=implementation,
+        **options,
+    )
     step = jax.jit(with_gradients(op))
     for _ in range(DRAWS):
         corners = boxes_on(rng, 12, height, width) / options["spatial_scale"]
@@ -51,7 +71,9 @@ def test_multiscale(implementation, x64):
 
     def ours(*arrays):
         options = {"sampling_ratio": 2, "channel_axis": 1, "implementation": implementation}
-        return jax_ops.multiscale_roi_align(arrays[:4], arrays[4], 7, spatial_scales=scales, **options).reshape(-1, 4, 7, 7)
+        return jax_ops.multiscale_roi_align(
+            arrays[:4], arrays[4], 7, spatial_scales=scales, **options
+        ).reshape(-1, 4, 7, 7)
 
     def theirs(maps, boxes):
         return pool(dict(zip("abcd", maps, strict=True)), list(boxes), [(640, 768)] * 2)

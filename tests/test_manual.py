@@ -1,0 +1,27 @@
+"""The code in the manual and in the notebooks runs."""
+
+import json
+import re
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(p.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    exec("\n".join(BLOCK.findall(page.read_text())), {})
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebook(path, capsys):
+    matplotlib.use("agg")
+    cells = json.loads(path.read_text())["cells"]
+    exec("\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code"), {})
+    assert float(re.search(r"accuracy.* ([\d.]+)%", capsys.readouterr().out)[1]) > 85

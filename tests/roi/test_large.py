@@ -14,10 +14,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [("roi_align", "mean"), ("roi_align", "max"), ("ps_roi_align", "mean")]
+    ("name", "mode", "count"),
+    # The maximum needs the maps and a float32 gradient as well, so its result is kept small.
+    [("roi_align", "mean", 4), ("roi_align", "max", 1), ("ps_roi_align", "mean", 4)],
 )
-def test_many_images(name, mode):
-    features, boxes = normal(0, (1, 8, 8, 256), "float16"), corners(1, (1, 4), 8, 8)
+def test_many_images(name, mode, count):
+    features, boxes = normal(0, (1, 8, 8, 256), "float16"), corners(1, (1, count), 8, 8)
     op = functools.partial(getattr(jax_ops, name), output_size=4, mode=mode, implementation="cuda")
     cotangent = normal(2, jax.eval_shape(op, features, boxes).shape, "float16")
 

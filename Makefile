@@ -37,5 +37,5 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]' '$(JAX)'
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable '.[dev]' '$(JAX)'
 	touch $@

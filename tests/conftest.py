@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import random
 
@@ -16,37 +17,38 @@ from tests import host_kernels  # noqa: E402
 
 SAMPLE = 1
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=int(os.environ.get("JAX_OPS_TEST_EXAMPLES", 12)),
-    suppress_health_check=list(hypothesis.HealthCheck),
-    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],  # Each example is a compilation.
-)
-hypothesis.settings.load_profile("seeded")
-
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if the kernels cannot run")
     parser.addoption("--large", action="store_true", help="run only the tests on huge arrays")
     parser.addoption(
-        "--exhaustive", action="store_true", help="run every variant of the conventions suite"
+        "--exhaustive", action="store_true", help="run every CPU variant of a sampled test"
     )
 
 
 def pytest_configure(config):
     # Most tests spend their time compiling programs that run once on tiny arrays.
     jax.config.update("jax_disable_most_optimizations", not config.getoption("--large"))
+    thorough = config.getoption("--require-gpu") or config.getoption("--exhaustive")
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=int(os.environ.get("JAX_OPS_TEST_EXAMPLES", 12 if thorough else 4)),
+        suppress_health_check=list(hypothesis.HealthCheck),
+        phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],  # Each one is a compilation.
+    )
+    hypothesis.settings.load_profile("seeded")
+    gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep them.
     if config.getoption("--require-gpu") and (reason := why_no_kernels()):
         raise pytest.UsageError(f"--require-gpu: {reason}")
 
 
 def surplus_variants(items):
-    """All but a seeded sample of the CPU variants that a conventions test has for one op.
+    """All but a seeded sample of the CPU variants that a `sampled` test has for one op.
 
-    Each variant is a few compilations. Every op still meets every test, and every route.
+    Each variant is a few compilations. Every op still meets every test.
     """
     variants = collections.defaultdict(list)
     for item in items:

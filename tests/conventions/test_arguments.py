@@ -31,6 +31,7 @@ def check_against_oracle(entry, implementation, arrays):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
+@pytest.mark.sampled
 def test_each_dtype(entry, implementation, dtype):
     with jax.enable_x64(dtype == "float64"):
         check_against_oracle(entry, implementation, entry.arrays(dtype=dtype))
@@ -39,12 +40,14 @@ def test_each_dtype(entry, implementation, dtype):
 @pytest.mark.parametrize(
     ("data", "others"), [("bfloat16", "float32"), ("float32", "float16"), ("float32", "float64")]
 )
+@pytest.mark.sampled
 def test_mixed_dtypes(entry, implementation, data, others, x64):
     arrays = (entry.arrays(dtype=data)[0], *entry.arrays(dtype=others)[1:])
     check_against_oracle(entry, implementation, arrays)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64", "uint64"])
+@pytest.mark.sampled
 def test_any_index_dtype(entry, implementation, dtype, x64):
     arrays = entry.arrays()
     cast = [a if i in floats(arrays) else a.astype(dtype) for i, a in enumerate(arrays)]
@@ -58,6 +61,7 @@ def test_numpy_arrays_are_converted_as_jax_does(entry, implementation):
     assert_equal(op(*arrays), op(*map(jnp.asarray, arrays)))
 
 
+@pytest.mark.sampled
 def test_empty_batch(entry, route):
     arrays = entry.arrays(batch=0)
     result, gradients = jax.jit(with_gradients(entry.using(route)))(

@@ -194,6 +194,7 @@ def test_awkward_light_head_boxes(implementation, mode):
 @each_op
 @each_mode
 @pytest.mark.parametrize("sampling_ratio", [-1, 2])
+@pytest.mark.sampled
 def test_huge_boxes_take_bounded_work_and_leave_the_others_alone(
     implementation, name, mode, sampling_ratio
 ):
@@ -241,6 +242,7 @@ def test_a_nan_feature_reaches_only_the_boxes_that_touch_it(implementation, mode
 
 @each_op
 @each_mode
+@pytest.mark.sampled
 def test_half_precision_gradients_are_summed_in_float32(implementation, name, mode):
     features, box = normal(0, (1, 5, 5, 4), "bfloat16"), np.float32([[[0.5, 1, 3.5, 4]]])
     cotangent = normal(1, (1, 1, 2, 2, 1 if name == "ps_roi_align" else 4), "bfloat16")

@@ -8,6 +8,11 @@ import jax.numpy as jnp
 from jax_ops._core.op import Arrays, Axes, Call
 
 
+def group_count(arrays: Arrays) -> int:
+    """The length of the group axis, given a kernel's arrays, of which some may be shared."""
+    return next((array.shape[0] for array in arrays if array.shape[0] != 1), 1)
+
+
 def launch(call: Call, *args: jax.Array) -> Arrays:
     """Runs the kernel of `call` on one device's arrays."""
     size = {

@@ -68,11 +68,15 @@ class _Chunks:
         return tuple(map(self.split, (given.hidden, given.labels, weights)))
 
 
-def _live(plan: Plan, given: Inputs, labels: jax.Array, weights: jax.Array) -> tuple[Any, Any]:
-    """Which rows pass a gradient back, and which have a bad label."""
+def _judge(plan: Plan, given: Inputs, labels: jax.Array) -> tuple[Any, Any]:
     classes = totals.all_classes(plan.request, given.kernel.shape[not plan.transposed])
-    ignored, bad = lowering.judge(plan.request.loss, labels, classes)
-    return ~(ignored | bad | (weights == 0)), bad
+    return lowering.judge(plan.request.loss, labels, classes)
+
+
+def _live(plan: Plan, given: Inputs, labels: jax.Array, weights: jax.Array) -> jax.Array:
+    """Which rows pass a gradient back."""
+    ignored, bad = _judge(plan, given, labels)
+    return ~(ignored | bad | (weights == 0))
 
 
 def _rows(
@@ -95,7 +99,7 @@ def _logits(plan: Plan, hidden: jax.Array, kernel: jax.Array, bias: jax.Array | 
 
 def _summary(plan: Plan, given: Inputs, chunks: _Chunks, results: dict[str, jax.Array]) -> tuple:
     results = jax.tree.map(chunks.join, results)
-    _, bad = _live(plan, given, given.labels, given.labels)
+    _, bad = _judge(plan, given, given.labels)
     return totals.scaled_sum(results["loss"], bad, given.scale), results
 
 
@@ -134,7 +138,7 @@ def value(plan: Plan, given: Inputs) -> tuple:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(inputs: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
         hidden, labels, weights = inputs
-        live, _ = _live(plan, given, labels, weights)
+        live = _live(plan, given, labels, weights)
         logits = _guarded_logits(plan, hidden, live, parameters, wide)
         return _rows(plan, given, logits, labels, weights)
 
@@ -155,7 +159,7 @@ def value_and_gradients(plan: Plan, wanted: Mask, given: Inputs) -> tuple:
             d_bias += gradient.sum(0, d_bias.dtype)
         gradient = gradient.astype(product)
         if d_kernel is not None:
-            alive = jnp.where(_live(plan, given, labels, weights)[0][:, None], hidden, 0)
+            alive = jnp.where(_live(plan, given, labels, weights)[:, None], hidden, 0)
             d_kernel += plan.product("rd,rc->K", alive, gradient, checks.compute_dtype(gradient))
         d_hidden = plan.product("rc,K->rd", gradient, given.kernel) if wanted[0] else None
         return (d_kernel, d_bias), (d_hidden, results)

@@ -9,15 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import checks, extension
+from jax_ops._core.groups import group_count
 from jax_ops._core.op import Arrays
 from jax_ops.losses import tiling
 from jax_ops.losses.options import STATS, Loss, Softmax
 
 NO_INDEX = 2**32  # No label has this value.
-
-
-def _group_count(arrays: Arrays) -> int:
-    return next((array.shape[0] for array in arrays if array.shape[0] != 1), 1)
 
 
 def _fold(array: jax.Array, groups: int, shape: Sequence[int]) -> jax.Array:
@@ -35,7 +32,7 @@ def _three_axes(shape: Sequence[int], groups: int, start: int, stop: int) -> tup
 
 
 def _softmax_call(name: str, options: Softmax, wanted: int | None, *args: jax.Array) -> Arrays:
-    groups = _group_count(args)
+    groups = group_count(args)
     shape = _three_axes(args[0].shape, groups, options.start, options.stop)
     operands = [_fold(array, groups, shape) for array in args]
     plan, scratch = tiling.plan(operands[0], len(args), True, state_words=3)
@@ -56,7 +53,7 @@ def softmax_backward(options: Softmax, groups: Sequence[int | None], *args: jax.
 def _cross_entropy(
     options: Loss, results: Sequence[str], args: Arrays, cotangents: Arrays
 ) -> tuple[dict[str, jax.Array], int]:
-    given, groups = options.unpack(args), _group_count((*args, *cotangents))
+    given, groups = options.unpack(args), group_count((*args, *cotangents))
     real = given.real
     shape = _three_axes(given.logits.shape, groups, options.axis, options.axis + 1)
     rows, absent = (shape[0], shape[2]), jnp.zeros(0, real)

@@ -35,8 +35,7 @@ class Reduction:
 
     request: Request
     total_weight: jax.Array
-    ignored: Any  # For each row, or False.
-    bad: Any  # The same for rows that count and have a label out of range.
+    bad: Any  # Which rows count and have a label out of range, or False.
 
     @classmethod
     def of(
@@ -64,7 +63,7 @@ class Reduction:
             )
             shares *= looked_up if names is None else lax.psum(looked_up, names)
         total = jnp.where(ignored, 0, shares).sum()
-        return cls(request, total, ignored, bad if weights is None else bad & (weights != 0))
+        return cls(request, total, bad if weights is None else bad & (weights != 0))
 
     @property
     def scale(self) -> jax.Array:

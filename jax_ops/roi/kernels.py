@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._core import checks, extension
+from jax_ops._core.groups import group_count
 from jax_ops._core.op import Arrays
 from jax_ops.roi.options import Channels, Pooling
 
@@ -46,9 +47,8 @@ class _Problem:
     ) -> None:
         *maps, spans, sources = args
         self.options, self.groups, self.copies = options, groups, groups if apart else 1
-        self.moved = (
-            not options.channels_last and path != Path.PLANES
-        )  # XLA moves the channels last.
+        # Whether XLA moves the channels last.
+        self.moved = not options.channels_last and path != Path.PLANES
         per_group, self.boxes = maps[0].shape[1], spans.shape[1:-2]
         self.maps = [self.to_kernel(self.folded(m, self.copies, 1)) for m in maps]
         self.spans = self.folded(spans, groups, len(self.boxes))
@@ -130,7 +130,7 @@ def _bounds(options: Pooling, spans: jax.Array) -> jax.Array:
 def backward(options: Pooling, wanted: Sequence[int | None], *args: jax.Array) -> Arrays:
     *inputs, cotangent = args
     maps, wanted = inputs[:-2], wanted[:-2]
-    groups = next((array.shape[0] for array in args if array.shape[0] != 1), 1)
+    groups = group_count(args)
     apart = any(n not in (1, None) for n in (*wanted, *(m.shape[0] for m in maps)))
     path = _path(options, maps, True)
     problem = _Problem(options, path, groups, apart, *inputs)

@@ -20,14 +20,6 @@ namespace sink_detail {
 // When an element has a term that is not finite, its sum holds these flags instead.
 constexpr unsigned long long kPlusInfinity = 1, kMinusInfinity = 2, kBoth = 3;
 
-// Magnitudes order as their bits do, with NaN above infinity.
-__device__ inline void raise_peak(float* peak, float term) {
-  atomicMax(reinterpret_cast<int*>(peak), __float_as_int(term) & INT_MAX);
-}
-__device__ inline void raise_peak(double* peak, double term) {
-  atomicMax(reinterpret_cast<long long*>(peak), __double_as_longlong(term) & LLONG_MAX);
-}
-
 // A float32 term fits a double whatever its scale, which saves the general functions.
 __device__ inline int shift_for(float peak, int fraction_bits) {
   return fraction_bits + 126 - (__float_as_int(peak) >> 23);
@@ -42,17 +34,31 @@ __device__ inline double shifted(double value, int shift, float) {
 }
 __device__ inline double shifted(double value, int shift, double) { return scalbn(value, shift); }
 
+// Shared memory adds 32 bits in hardware, and 64 only in a compare-and-swap loop.
+__device__ __forceinline__ void add_in_halves(unsigned long long* sum, unsigned long long term) {
+  auto* halves = reinterpret_cast<unsigned*>(sum);
+  const unsigned low = term, carry = atomicAdd(halves, low) > ~low;
+  atomicAdd(halves + 1, static_cast<unsigned>(term >> 32) + carry);
+}
+
 }  // namespace sink_detail
 
-// One step of a reproducible sum, in global or shared memory. Both cells start at 0.
-template <typename Real>
-__device__ __forceinline__ void add_exactly(Pass pass, Real* peak, int64_t* sum, int fraction_bits,
-                                            Real term) {
+// The first pass of a reproducible sum. Magnitudes order as their bits do, with NaN above infinity.
+__device__ inline void raise_peak(float* peak, float term) {
+  atomicMax(reinterpret_cast<int*>(peak), __float_as_int(term) & INT_MAX);
+}
+__device__ inline void raise_peak(double* peak, double term) {
+  atomicMax(reinterpret_cast<long long*>(peak), __double_as_longlong(term) & LLONG_MAX);
+}
+
+// The second pass, in shared memory or global. Like the peak, the sum starts at 0.
+template <bool kShared, typename Real>
+__device__ __forceinline__ void add_exactly(Real peak, int64_t* sum, int fraction_bits, Real term) {
   using namespace sink_detail;
-  if (pass == Pass::kPeak) return raise_peak(peak, term);
   auto* bits = reinterpret_cast<unsigned long long*>(sum);
-  if (const Real top = *peak; isfinite(top)) {
-    atomicAdd(bits, llrint(shifted(term, shift_for(top, fraction_bits), top)));
+  if (isfinite(peak)) {
+    const long long fixed = llrint(shifted(term, shift_for(peak, fraction_bits), peak));
+    kShared ? add_in_halves(bits, fixed) : void(atomicAdd(bits, fixed));
   } else if (!isfinite(term)) {
     atomicOr(bits, isnan(term) ? kBoth : term > 0 ? kPlusInfinity : kMinusInfinity);
   }
@@ -74,7 +80,7 @@ namespace sink_detail {
 // Out of line, to keep the fast path of a kernel short.
 template <typename Real>
 __device__ __noinline__ void add_slowly(Pass pass, Real* peak, int64_t* sum, int bits, Real term) {
-  add_exactly(pass, peak, sum, bits, term);
+  pass == Pass::kPeak ? raise_peak(peak, term) : add_exactly<false>(*peak, sum, bits, term);
 }
 
 template <typename Real>

@@ -5,8 +5,11 @@
 // planes of one image, and a thread one of those channels for one box at a time.
 #pragma once
 
+#include <cuda/std/bit>
+
 #include "common/shared.cuh"
 #include "common/sink.cuh"
+#include "roi/order.cuh"
 #include "roi/pool.cuh"
 
 namespace jax_ops::roi::planes {
@@ -18,11 +21,12 @@ struct Plan {
   int plane_bits;  // A block owns two to this power planes,
   int pitch;       // which lie this far apart in shared memory.
   int threads, fraction_bits;
+  int sorted, order_at;  // How many boxes an `Order` holds, and its byte in shared memory.
   int64_t blocks;
   size_t bytes;
 
   template <typename T>
-  Plan(const Problem<T>& p, int cell_bytes, int thread_limit) {
+  Plan(const Problem<T>& p, int cell_bytes, int thread_limit, bool sort) {
     const int64_t pixels = int64_t{p.level[0].height} * p.level[0].width;
     // Neighbouring threads hold the same pixel of different planes, which the 4 puts in other
     // banks.
@@ -33,6 +37,11 @@ struct Plan {
       --plane_bits;
     bytes = int64_t{pitch} * cell_bytes << plane_bits;
     require(bytes <= shared_limit(), "a plane does not fit in shared memory");
+    // Sorting pays where sample counts differ, and a warp holds more than two boxes.
+    sort = sort && p.sample_limit > 2 && plane_bits < kMaxPlaneBits;
+    order_at = ceil_div(bytes, 4) * 4;
+    sorted = sort ? Order::capacity(p.boxes, shared_limit() - order_at) : 0;
+    if (sorted) bytes = order_at + Order::bytes(sorted);
     // As many blocks as fit share the threads that the registers allow.
     const int fitting = (shared_limit() + 1024) / (bytes + 1024);
     threads = std::clamp(thread_limit >> ceil_log2(fitting), kMaxThreads / 4, kMaxThreads);
@@ -79,9 +88,13 @@ class Block {
     await_copies();
   }
 
+  __device__ __forceinline__ Order sort_boxes() const {
+    return Order(p_, image_, plan_.sorted, shared_memory<char>() + plan_.order_at);
+  }
+
   // Calls visit(bin, offset of its plane in shared memory, offset in the result) for its boxes.
   template <typename Visit>
-  __device__ __forceinline__ void for_each_bin(Visit visit) const {
+  __device__ __forceinline__ void for_each_bin(Order order, Visit visit) const {
     if (own_plane() >= p_.channels - first_) return;
     const int channel = first_ + own_plane();
     const bool inside = p_.mapping == Channels::kBinsInside;
@@ -91,7 +104,8 @@ class Block {
     const int in_box = p_.planar_result ? output * p_.bins() + bin : bin * p_.outputs + output;
     const int2 range = range_of(p_, image_);
     const unsigned step = blockDim.x >> plan_.plane_bits, stop = max(range.y, 0);
-    for (unsigned box = range.x + (threadIdx.x >> plan_.plane_bits); box < stop; box += step) {
+    for (unsigned i = threadIdx.x >> plan_.plane_bits; range.x + i < stop; i += step) {
+      const int box = range.x + order[i];
       const Bin<Compute<T>> own(p_, p_.level[0], spans_of(p_, box, row, column));
       if (p_.sources && __ldg(&p_.sources[box].x) != image_) continue;
       visit(own, own_plane() * plan_.pitch, int64_t{box} * p_.channels + in_box);
@@ -119,10 +133,25 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
   T* cells = shared_memory<T>();
   block.fetch(cells);
   __syncthreads();
-  block.for_each_bin([&](const auto& bin, int plane, int64_t at) {
+  block.for_each_bin(Order(), [&](const auto& bin, int plane, int64_t at) {
     result[at] = bin.template pool<kMax, T, 1>(reader(cells + plane)).at[0];
   });
 }
+
+// The top 16 bits of a peak, which hold its exponent. They leave room for more planes.
+template <typename T>
+struct ShortPeak {
+  using Real = Compute<T>;
+  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  static constexpr int kDropped = 8 * sizeof(Real) - 16;
+  uint16_t top;
+
+  __device__ explicit ShortPeak(Real peak) : top(cuda::std::bit_cast<Bits>(peak) >> kDropped) {}
+
+  __device__ Real rounded_up() const {
+    return cuda::std::bit_cast<Real>(((Bits{top} + 1) << kDropped) - 1);
+  }
+};
 
 template <typename T, bool kMax, bool kExact>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -131,41 +160,45 @@ __global__ void __launch_bounds__(kMaxThreads)
   using Real = Compute<T>;
   const Block<T> block(p, plan);
   const int count = plan.pitch << plan.plane_bits;
-  auto* sums = shared_memory<int64_t>();
-  auto* values = reinterpret_cast<Real*>(sums + (kExact ? count : 0));
-  T* features = reinterpret_cast<T*>(values + count);
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    values[i] = 0;
-    if (kExact) sums[i] = 0;
-  }
+  auto* sums = shared_memory<std::conditional_t<kExact, int64_t, Real>>();
+  auto* features = reinterpret_cast<T*>(sums + count);
+  for (int i = threadIdx.x; i < count; i += blockDim.x) sums[i] = 0;
   if (kMax) block.fetch(features);
+  const Order order = block.sort_boxes();
 
-  const auto run = [&](Pass pass) {
+  // Calls add(cell, cotangent, term) for every term, between two barriers.
+  const auto scatter = [&](auto add) {
     __syncthreads();
-    block.for_each_bin([&](const auto& bin, int plane, int64_t at) {
+    block.for_each_bin(order, [&](const auto& bin, int plane, int64_t at) {
       const Real g = __ldg(cotangent + at);
-      bin.template spread<kMax>(g, reader(features + plane), [&](int pixel, Real term) {
-        if constexpr (kExact) {
-          add_exactly(pass, values + plane + pixel, sums + plane + pixel, plan.fraction_bits,
-                      pass == Pass::kPeak ? g : term);
-        } else {
-          atomicAdd(values + plane + pixel, term);
-        }
-      });
+      bin.template spread<kMax>(g, reader(features + plane),
+                                [&](int pixel, Real term) { add(plane + pixel, g, term); });
     });
+    __syncthreads();
   };
-  if (kExact) run(Pass::kPeak);
-  run(kExact ? Pass::kFixed : Pass::kFloat);
-  __syncthreads();
-  block.for_each_cell([&](int64_t at, int cell) {
-    gradient[at] =
-        T(kExact ? exact_sum(values[cell], sums[cell], plan.fraction_bits) : values[cell]);
-  });
+  if constexpr (kExact) {
+    auto* peaks = reinterpret_cast<ShortPeak<T>*>(features + (kMax ? count : 0));
+    const auto whole_peak = [&](int cell) { return reinterpret_cast<Real*>(sums + cell); };
+    scatter([&](int cell, Real g, Real) { raise_peak(whole_peak(cell), g); });
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      peaks[i] = ShortPeak<T>(*whole_peak(i));
+      *whole_peak(i) = 0;
+    }
+    scatter([&](int cell, Real, Real term) {
+      add_exactly<true>(peaks[cell].rounded_up(), sums + cell, plan.fraction_bits, term);
+    });
+    block.for_each_cell([&](int64_t at, int cell) {
+      gradient[at] = T(exact_sum(peaks[cell].rounded_up(), sums[cell], plan.fraction_bits));
+    });
+  } else {
+    scatter([&](int cell, Real, Real term) { atomicAdd(sums + cell, term); });
+    block.for_each_cell([&](int64_t at, int cell) { gradient[at] = T(sums[cell]); });
+  }
 }
 
 template <typename T>
 void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
-  const Plan plan(p, sizeof(T), 2 * kMaxThreads);
+  const Plan plan(p, sizeof(T), 2 * kMaxThreads, false);
   launch(p.max ? forward_kernel<T, true> : forward_kernel<T, false>, plan.blocks, plan.threads,
          plan.bytes, stream, p, plan, result);
 }
@@ -173,7 +206,8 @@ void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
 template <typename T>
 void backward(const Problem<T>& p, const Gradients<T>& d, cudaStream_t stream) {
   const bool exact = d.deterministic;
-  const Plan plan(p, sizeof(Compute<T>) + exact * sizeof(int64_t) + p.max * sizeof(T), kMaxThreads);
+  const int sum_bytes = exact ? sizeof(int64_t) + sizeof(ShortPeak<T>) : sizeof(Compute<T>);
+  const Plan plan(p, sum_bytes + p.max * sizeof(T), kMaxThreads, true);
   const auto kernel =
       p.max ? (exact ? backward_kernel<T, true, true> : backward_kernel<T, true, false>)
             : (exact ? backward_kernel<T, false, true> : backward_kernel<T, false, false>);

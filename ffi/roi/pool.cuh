@@ -45,6 +45,24 @@ struct Line {
     }
   }
 
+  // Calls visit(pixel, sum of the samples' weights on it) once for each pixel that they touch.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_pixel(Visit visit) const {
+    Sample<Real> next = (*this)[0];
+    Real s = 0, carried = 0;
+    for (int pixel = next.low;;) {
+      const Real before = s;
+      Real weight = carried;
+      for (carried = 0; s < count && next.low <= pixel; next = (*this)[++s]) {
+        weight += 1 - next.fraction, carried += next.fraction;
+      }
+      visit(pixel, weight);
+      const bool spills = s > before && pixel + 1 < size;
+      if (!spills && s >= count) return;
+      pixel = spills ? pixel + 1 : next.low;
+    }
+  }
+
   // The sum of the samples' weights on one pixel.
   __device__ __forceinline__ Real weight_of(int pixel) const {
     const Real skipped = pixel == 0 ? 0 : (pixel - 1 - first) / step;
@@ -141,27 +159,28 @@ struct Bin {
       add_column(v, h.high, cotangent * h.fraction, add);
     } else {
       cotangent = cotangent * y.factor * x.factor;
-      for (Real i = 0; i < y.count; ++i) spread_row(y[i], cotangent, add);
+      y.for_each_pixel([&](int row, Real weight) { spread_row(row, cotangent * weight, add); });
     }
   }
 
  private:
-  // Neighbouring samples share their columns of pixels. Each column takes one term for them all.
+  // Each pixel takes one term for all samples. This inner loop is faster by samples than by pixels.
   template <typename Add>
-  __device__ __forceinline__ void spread_row(Sample<Real> v, Real share, Add add) const {
+  __device__ __forceinline__ void spread_row(int row, Real share, Add add) const {
+    const int start = row * x.size;
     Sample<Real> h = x[0];
     Real left = 1 - h.fraction, right = h.fraction;
     for (Real j = 1; j < x.count; ++j) {
       const Sample<Real> next = x[j];
       if (next.low != h.low) {
-        add_column(v, h.low, share * left, add);
-        if (next.low != h.high) add_column(v, h.high, share * right, add);
+        add(start + h.low, share * left);
+        if (next.low != h.high) add(start + h.high, share * right);
         left = next.low == h.high ? right : 0, right = 0, h = next;
       }
       left += 1 - next.fraction, right += next.fraction;
     }
-    add_column(v, h.low, share * left, add);
-    add_column(v, h.high, share * right, add);
+    add(start + h.low, share * left);
+    add(start + h.high, share * right);
   }
 
   template <typename Add>

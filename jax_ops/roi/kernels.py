@@ -34,7 +34,7 @@ def _path(options: Pooling, maps: Arrays, backward: bool) -> Path:
     if banked and options.channels_last and not (backward and options.deterministic):
         return Path.GENERAL
     itemsize = maps[0].dtype.itemsize
-    cell = max(itemsize, 4) + 8 * options.deterministic + itemsize * options.max
+    cell = (10 if options.deterministic else max(itemsize, 4)) + itemsize * options.max
     fits = math.prod(options.size(maps[0])) * (cell if backward else itemsize) <= PLANE_BYTES
     return Path.PLANES if fits else Path.GENERAL
 

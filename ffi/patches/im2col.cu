@@ -1,6 +1,8 @@
 // im2col is bound by its stores. In both layouts a warp writes consecutive values, and a block
 // reads a small part of the image many times, from the L1 cache.
 
+#include <cuda/std/bit>
+
 #include "common/floats.cuh"
 #include "common/launch.cuh"
 #include "common/shared.cuh"
@@ -10,7 +12,7 @@ namespace jax_ops::patches {
 namespace {
 
 constexpr int kMaxTeam = 256, kMaxBatches = 4;
-constexpr int kMaxPositions = 256;
+constexpr int kMaxPositions = 256, kPlanarThreads = 512;
 
 // Units of under 8 bytes need more loads on their way, and gain from small blocks that overlap.
 template <typename Unit>
@@ -19,6 +21,15 @@ template <typename Unit>
 constexpr int kBatch = kNarrow<Unit> ? 8 : 4;  // Loads that a thread starts before it stores any.
 template <typename Unit>
 constexpr int kThreads = kNarrow<Unit> ? 256 : 1024;
+
+// A store that the L2 cache gives up first, which keeps what is still to be read there.
+template <typename Value>
+__device__ __forceinline__ void stream_out(Value* to, Value value) {
+  using Narrow = std::conditional_t<sizeof(Value) == 2, uint16_t, uint32_t>;
+  using Wide = std::conditional_t<sizeof(Value) == 8, uint2, uint4>;
+  using Bits = std::conditional_t<kNarrow<Value>, Narrow, Wide>;
+  __stcs(reinterpret_cast<Bits*>(to), cuda::std::bit_cast<Bits>(value));
+}
 
 // Turns an index over all images into its image and the corner of a window. It counts every
 // `run`-th position of a row.
@@ -61,7 +72,7 @@ __global__ void planar_kernel(const __grid_constant__ Problem p,
           const int x = corner.x + k * w.dilation[2] + v * w.stride[2];
           values.at[v] = row_inside && w.within(2, x) ? row[x] : Unit{};
         }
-        *columns = values;
+        stream_out(columns, values);
       }
     }
   }
@@ -72,8 +83,9 @@ void planar(const Problem& p, const Unit* image, Unit* columns, cudaStream_t str
   if constexpr (V > 1) {
     if (p.window.output[2] % V) return planar<Unit, V / 2>(p, image, columns, stream);
   }
-  launch_over(planar_kernel<Unit, V>, p.images * p.window.output_plane() / V, stream, p,
-              Positions(p.window, V), image, reinterpret_cast<Vector<Unit, V>*>(columns));
+  const int64_t blocks = ceil_div(p.images * p.window.output_plane() / V, kPlanarThreads);
+  launch(planar_kernel<Unit, V>, blocks, kPlanarThreads, 0, stream, p, Positions(p.window, V),
+         image, reinterpret_cast<Vector<Unit, V>*>(columns));
 }
 
 // With channels last, each position has a row of `length` units. A block owns `count` rows, or one
@@ -109,7 +121,8 @@ __global__ void __launch_bounds__(kThreads<Unit>)
   auto* origins = reinterpret_cast<int64_t*>(corners + s.count);
   auto* stage = reinterpret_cast<Unit*>(origins + s.count);
   const Window& w = p.window;
-  unsigned tile = blockIdx.x;
+  // Columns that were just written have their end in the L2 cache.
+  unsigned tile = kRoute == Route::kBack ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const int64_t place = int64_t{take_digit(tile, s.parts)} * s.team + threadIdx.x % s.team;
   const int64_t first = int64_t{tile} * s.count;
   const int count = min(s.rows - first, int64_t{s.count});
@@ -145,11 +158,11 @@ __global__ void __launch_bounds__(kThreads<Unit>)
       const int i = start + n * s.teams;
       if (i >= count) break;
       if constexpr (kRoute == Route::kBack) {
-        if (inside(i)) target[origins[i]] = values[n];
+        if (inside(i)) stream_out(target + origins[i], values[n]);
       } else if constexpr (kRoute == Route::kStaged) {
         stage[i * s.length + int(place)] = values[n];
       } else {
-        target[int64_t{i} * s.length] = values[n];
+        stream_out(target + int64_t{i} * s.length, values[n]);
       }
     }
   }
@@ -158,7 +171,7 @@ __global__ void __launch_bounds__(kThreads<Unit>)
     to += first * s.length;
     const int total = count * s.length, packs = total / kPack<Unit>;
     for (int i = threadIdx.x; i < packs; i += blockDim.x) {
-      reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<uint4*>(stage)[i];
+      stream_out(reinterpret_cast<uint4*>(to) + i, reinterpret_cast<uint4*>(stage)[i]);
     }
     if (const int i = packs * kPack<Unit> + threadIdx.x; i < total) to[i] = stage[i];
   }

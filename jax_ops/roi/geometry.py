@@ -46,8 +46,12 @@ def torchvision_limit(ratio: int, side: int) -> int:
 
 def light_head_extent(centre: jax.Array, fraction: jax.Array, bins: int, size: int) -> Extent:
     half = jnp.maximum(fraction * size, 1) / 2
-    start = jnp.maximum(centre * size - half, 0)
-    length = jnp.minimum(centre * size + half, size) - start
+    # The clip also keeps the product out of a multiply-add. If XLA fused only some copies of it,
+    # the fields of a span could disagree on the number of samples.
+    most = jnp.finfo(centre.dtype).max
+    middle = jnp.clip(centre * size, -most, most)
+    start = jnp.maximum(middle - half, 0)
+    length = jnp.minimum(middle + half, size) - start
     samples = jnp.where((fraction > 0) & (length > 0), _floor_quotient(length, bins) + 1, 0)
     return Extent(start, length, samples, size)
 

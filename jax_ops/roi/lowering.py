@@ -23,6 +23,15 @@ from jax_ops.roi.options import Channels, Pooling
 CHUNK_ELEMENTS = 2**20
 
 
+class Sample(NamedTuple):
+    """One sample of each bin."""
+
+    y: jax.Array
+    x: jax.Array
+    held: jax.Array  # Which bins have so many samples.
+    lower: jax.Array  # Whether it is past the first row of samples.
+
+
 class Boxes(NamedTuple):
     """Boxes on a table of shape (pixels of all maps, bins or 1, outputs)."""
 
@@ -34,31 +43,39 @@ class Boxes(NamedTuple):
         """One number of the spans, for both axes. Each broadcasts to (boxes, rows, columns, 1)."""
         return self.down[:, :, None, index, None], self.across[:, None, :, index, None]
 
-    def holds(self, i: Any, j: Any) -> jax.Array:
-        return (i < self.field(2)[0]) & (j < self.field(2)[1])
+    def position(self, axis: int, s: Any) -> jax.Array:
+        first, step = self.field(0)[axis], self.field(1)[axis]
+        return jnp.clip(first + step * s, 0, self.maps[:, None, None, None, 1 + axis] - 1)
 
-    def corners(self, i: Any, j: Any) -> tuple[list[jax.Array], jax.Array, jax.Array]:
-        """The four pixels of each bin's sample `(i, j)`, and its two fractions."""
+    def corners(self, y: jax.Array, x: jax.Array) -> tuple[list[jax.Array], jax.Array, jax.Array]:
+        """The four pixels of a sample of each bin, and its two fractions."""
         origin, height, width = (self.maps[:, None, None, None, n] for n in range(3))
-        ends, fractions = [], []
-        for s, first, step, size in zip(
-            (i, j), self.field(0), self.field(1), (height, width), strict=True
-        ):
-            position = jnp.clip(first + step * s, 0, size - 1)
-            low = position.astype(jnp.int32)
-            ends.append((low, jnp.minimum(low + 1, size - 1)))
-            fractions.append(position - low)
-        return (
-            [origin + y * width + x for y, x in itertools.product(*ends)],
-            fractions[0],
-            fractions[1],
+        top, left = y.astype(jnp.int32), x.astype(jnp.int32)
+        rows, columns = (
+            (top, jnp.minimum(top + 1, height - 1)),
+            (left, jnp.minimum(left + 1, width - 1)),
         )
+        pixels = [origin + i * width + j for i, j in itertools.product(rows, columns)]
+        return pixels, y - top, x - left
 
-    def loop(self, body: Callable[[Any, Any, Any], Any], state: Any) -> Any:
-        rows, columns = (count.max().astype(jnp.int32) for count in self.field(2))
-        return lax.fori_loop(
-            0, rows, lambda i, s: lax.fori_loop(0, columns, functools.partial(body, i), s), state
-        )
+    def loop(self, body: Callable[[Sample, Any], Any], state: Any) -> Any:
+        """Runs `state = body(sample, state)` on each sample.
+
+        Positions reach the body through memory. Else XLA computes one for the pixel and again for
+        the fraction, and if only one fuses its multiply-add, they may be a whole pixel apart.
+        """
+        down, across = self.field(2)
+
+        def row(i: Any, state: Any) -> Any:
+            def column(j: Any, carry: tuple) -> tuple:
+                y, x, state = carry
+                state = body(Sample(y, x, (i < down) & (j < across), i > 0), state)
+                return y, self.position(1, j + 1), state
+
+            start = self.position(0, i), self.position(1, 0), state
+            return lax.fori_loop(0, across.max().astype(jnp.int32), column, start)[2]
+
+        return lax.fori_loop(0, down.max().astype(jnp.int32), row, state)
 
 
 def _index(table: jax.Array, pixel: jax.Array) -> tuple:
@@ -70,8 +87,8 @@ def _index(table: jax.Array, pixel: jax.Array) -> tuple:
     return pixel, jnp.expand_dims(own, -1), jnp.arange(outputs, dtype=jnp.int32)
 
 
-def _sample(table: jax.Array, boxes: Boxes, i: Any, j: Any) -> jax.Array:
-    pixels, down, across = boxes.corners(i, j)
+def _sample(table: jax.Array, boxes: Boxes, y: jax.Array, x: jax.Array) -> jax.Array:
+    pixels, down, across = boxes.corners(y, x)
     a, b, c, d = (table.at[_index(table, p)].get(mode="promise_in_bounds") for p in pixels)
     top, bottom = a + (b - a) * across, c + (d - c) * across
     return top + (bottom - top) * down
@@ -84,8 +101,8 @@ def _result_like(table: jax.Array, boxes: Boxes, fill: float, dtype: Any = None)
 
 def _sums(table: jax.Array, *chunks: jax.Array) -> jax.Array:
     def of_chunk(boxes: Boxes) -> jax.Array:
-        def add(i: Any, j: Any, total: jax.Array) -> jax.Array:
-            return total + jnp.where(boxes.holds(i, j), _sample(table, boxes, i, j), 0)
+        def add(at: Sample, total: jax.Array) -> jax.Array:
+            return total + jnp.where(at.held, _sample(table, boxes, at.y, at.x), 0)
 
         return boxes.loop(add, _result_like(table, boxes, 0))
 
@@ -98,11 +115,11 @@ def _sums_transposed(
     def of_chunk(table: jax.Array, inputs: tuple[jax.Array, Boxes]) -> tuple[jax.Array, None]:
         cotangent, boxes = inputs
 
-        def add(i: Any, j: Any, table: jax.Array) -> jax.Array:
-            pixels, down, across = boxes.corners(i, j)
+        def add(at: Sample, table: jax.Array) -> jax.Array:
+            pixels, down, across = boxes.corners(at.y, at.x)
             weights = itertools.product((1 - down, down), (1 - across, across))
             for pixel, (v, h) in zip(pixels, weights, strict=True):
-                term = jnp.where(boxes.holds(i, j), cotangent * (v * h), 0)
+                term = jnp.where(at.held, cotangent * (v * h), 0)
                 table = table.at[_index(table, pixel)].add(term, mode="promise_in_bounds")
             return table
 
@@ -123,23 +140,23 @@ def _max(table: jax.Array, chunks: Boxes) -> jax.Array:
     still = lax.stop_gradient(table)
 
     def winners(boxes: Boxes) -> tuple[jax.Array, jax.Array, jax.Array]:
-        def compare(i: Any, j: Any, state: tuple) -> tuple:
-            value, best = _sample(still, boxes, i, j), state[0]
-            wins = boxes.holds(i, j) & ~(value <= best) & ~jnp.isnan(best)
-            return tuple(
-                jnp.where(wins, new, old) for new, old in zip((value, i, j), state, strict=True)
-            )
+        def compare(at: Sample, state: tuple) -> tuple:
+            value, best = _sample(still, boxes, at.y, at.x), state[0]
+            wins = at.held & ~(value <= best) & ~jnp.isnan(best)
+            pairs = zip((value, at.y, at.x, at.lower), state, strict=True)
+            return tuple(jnp.where(wins, new, old) for new, old in pairs)
 
-        start = _result_like(still, boxes, 0, jnp.int32)
-        best, i, j = boxes.loop(compare, (_result_like(still, boxes, -jnp.inf), start, start))
+        lowest, no = _result_like(still, boxes, -jnp.inf), _result_like(still, boxes, False, bool)
+        first = (jnp.zeros_like(lowest) + boxes.position(axis, 0) for axis in range(2))
+        best, y, x, lower = boxes.loop(compare, (lowest, *first, no))
         # A sample off the map has the value 0, and wins a tie if it comes first.
-        above, beside = boxes.field(3)
-        earlier = (above % 2 == 1) | (beside % 2 == 1) | ((beside > 0) & (i > 0))
+        (down, across), (above, beside) = boxes.field(2), boxes.field(3)
+        earlier = (above % 2 == 1) | (beside % 2 == 1) | ((beside > 0) & lower)
         beaten = ((best < 0) & (above + beside > 0)) | ((best == 0) & earlier)
-        return i, j, boxes.holds(0, 0) & ~beaten
+        return y, x, (down > 0) & (across > 0) & ~beaten
 
-    def value(boxes: Boxes, i: jax.Array, j: jax.Array, won: jax.Array) -> jax.Array:
-        return jnp.where(won, _sample(table, boxes, i, j), 0)
+    def value(boxes: Boxes, y: jax.Array, x: jax.Array, won: jax.Array) -> jax.Array:
+        return jnp.where(won, _sample(table, boxes, y, x), 0)
 
     return jax.vmap(value)(chunks, *lax.map(winners, chunks))
 

@@ -98,4 +98,6 @@ def run(
         backward=kernels.backward,
     )
     spans = spans.astype(checks.compute_dtype(maps[0]))
-    return dispatch.run(op, implementation, *maps, spans, jnp.stack([image, level], -1))[0]
+    # Not `stack`, which fails on an explicit mesh when `vmap` maps only one of the two.
+    sources = jnp.where(jnp.array([True, False]), image[..., None], level[..., None])
+    return dispatch.run(op, implementation, *maps, spans, sources)[0]

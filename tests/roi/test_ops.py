@@ -325,3 +325,33 @@ def test_mistakes_in_a_pyramid(change):
     }
     with pytest.raises(ValueError, match=f"^{next(iter(change))} must"):
         jax_ops.multiscale_roi_align(output_size=2, **arguments | change)
+
+
+@pytest.mark.parametrize("name", ["boxes", "levels", "valid"])
+def test_vmap_over_one_sharded_argument_of_flat_boxes(name):
+    arrays = {
+        "boxes": with_images(1, corners(1, (3,), 4, 5), 2),
+        "levels": np.int32([0, 1, 0]),
+        "valid": np.array([True, False, True]),
+    }
+    options = {"pyramid": [normal(0, (2, 4, 5, 3))] * 2, "spatial_scales": (1, 0.5)}
+
+    def op(array):
+        return jax_ops.multiscale_roi_align(output_size=2, **options, **arrays | {name: array})
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
+        got = jax.vmap(op)(jax.device_put(np.stack([arrays[name]] * 4), jax.P("data")))
+    assert_close(got, np.stack([op(arrays[name])] * 4))
+
+
+@each_mode
+def test_samples_that_round_to_either_side_of_a_pixel(implementation, mode):
+    """Unoptimised CPU code fuses only some multiply-adds, which can move a term by a pixel."""
+    features, rois = normal(0, (3, 32, 64, 12)), fractions(1, (3, 300))
+    check("light_head_roi_align", features, rois, 2, implementation, mode=mode)
+
+
+def test_a_light_head_box_too_far_for_float32_misses_the_map(implementation):
+    rois = np.float32([[[3e38, 0.5, 1, 1], [0.5, -3e38, 1, 1]]])
+    y, _ = check("light_head_roi_align", normal(0, (1, 4, 5, 4)), rois, 2, implementation)
+    assert not y.any()

@@ -51,8 +51,8 @@ class _Formulas(NamedTuple):
     """
     Attributes:
       itemsize: Arithmetic is as accurate as a result of so many bytes deserves.
-      variant: Changes how an exponential is scaled. If value and slope shared one, XLA would keep
-        it in memory between the passes, which takes longer than to compute it again.
+      variant: Changes how a costly term is scaled or clipped. If value and slope shared one, XLA
+        would keep it in memory between the passes, which takes longer than to compute it again.
     """
 
     itemsize: int
@@ -103,11 +103,12 @@ class _Formulas(NamedTuple):
         return Point(jnp.where(x < 0, scaled, lift) * inverse, scaled * (lift * inverse) * inverse)
 
     def tanh(self, x: jax.Array, rate: float = 1) -> Point:
-        """Of `rate * x`. XLA's own is an approximation."""
+        """Of `rate * x`. XLA's own is an approximation, which is good enough for half types."""
         t = jnp.where(x < 0, x, -x) * (2 * rate)
         (scaled, _, unit), m = self.power(t), self.expm1(t)
         inverse = 1 / (2 + m)
-        return Point(jnp.where(x < 0, m, -m) * inverse, inverse**2 * scaled * (4 * rate * unit))
+        found = jnp.tanh(rate * x) if self.itemsize == 2 else jnp.where(x < 0, m, -m) * inverse
+        return Point(found, inverse**2 * scaled * (4 * rate * unit))
 
     def loggy(self, x: jax.Array) -> Point:
         return self.tanh(x, 0.5)
@@ -117,7 +118,7 @@ class _Formulas(NamedTuple):
         return _gated(x, 40, near, self.power(near), 1)
 
     def gelu(self, x: jax.Array) -> Point:
-        (a, b), near = GELU, jnp.clip(x, -30, 7.5)
+        (a, b), near = GELU, jnp.clip(x, -30 - self.variant, 7.5)
         if self.itemsize == 4:  # The argument reaches -100, where its rounding costs seven bits.
             z, lost = _gelu_argument(near)
             power = self.power(z)

@@ -1,4 +1,9 @@
+import ctypes
+import os
 import re
+import subprocess
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -64,3 +69,12 @@ def kernel_calls(function, *args, platform="cuda"):
     """Our custom calls in the program for `platform`."""
     text = lowered_text(function, *args, platform=platform)
     return sorted(re.findall(r"custom_call @jax_ops_(\w+)", text))
+
+
+def native_library(name):
+    """Compiles and loads a C++ file of this folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name(name), Path(folder, name).with_suffix(".so")
+        flags = ["-std=c++17", "-shared", "-fPIC", "-isystem", jax.ffi.include_dir()]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library))

@@ -5,13 +5,8 @@ neither partition nor remove, and then computes with the op's `jnp` lowering.
 """
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
-import os
-import subprocess
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -21,6 +16,7 @@ from jax.interpreters import mlir
 
 from jax_ops._core import dispatch, primitive, sharding
 from jax_ops._core.op import Call, Spread
+from tests.helpers import native_library
 
 TARGET = "test_opaque"
 _in_use = jax.make_user_context(False)  # Keeps stand-ins and real calls apart in `jit`'s caches.
@@ -28,12 +24,7 @@ _in_use = jax.make_user_context(False)  # Keeps stand-ins and real calls apart i
 
 @functools.cache
 def _build():
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "host_kernels.so")
-        flags = ["-std=c++17", "-shared", "-fPIC", "-isystem", jax.ffi.include_dir()]
-        source = Path(__file__).with_suffix(".cc")
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
-        handler = ctypes.CDLL(str(library)).opaque
+    handler = native_library("host_kernels.cc").opaque
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
 
 

@@ -17,6 +17,7 @@ OPS = {
     "gated": functools.partial(jax_ops.gated_activation, name="swish"),
     "scaled": functools.partial(jax_ops.scale_bias_activation, scale=SCALE, bias=SCALE, name="elu"),
     "normalized": jax_ops.normalize_channels,
+    "powers": jax_ops.normalize_channels_softmax,
 }
 ROWS = 2**26 + 3
 

@@ -131,6 +131,22 @@ def _roi(name, boxes, names, **options):
     )
 
 
+def _pyramid(boxes):
+    """One array is both of its maps."""
+    options = {"spatial_scales": (1, 0.5), "canonical_size": 0.18}
+
+    def op(features, *args, **more):
+        return jax_ops.multiscale_roi_align([features] * 2, *args, (1, 2), **options, **more)
+
+    def oracle(features, *args, **more):
+        y, (fine, coarse, zeros) = roi.align([features] * 2, *args, **options, **more)
+        return y, (fine + coarse, zeros)
+
+    changes = {"name": "multiscale_roi_align", "names": ("pyramid", "boxes")}
+    return dataclasses.replace(_roi("roi_align", boxes, "boxes"), op=op, oracle=oracle, **changes)
+
+
+_BOXES = functools.partial(corners, height=4, width=5, beyond=0.1)
 _WINDOW = {"stride": (1, 2), "padding": ((1, 0), (1, 1)), "dilation": (1, 1)}
 
 
@@ -221,7 +237,9 @@ TABLE = [
         forward_mode=True,
         composite=True,
     ),
-    _roi("roi_align", functools.partial(corners, height=4, width=5, beyond=0.1), "boxes"),
+    _roi("roi_align", _BOXES, "boxes"),
+    _roi("ps_roi_align", _BOXES, "boxes"),
+    _pyramid(_BOXES),
     _roi("light_head_roi_align", fractions, "rois"),
     _patches("im2col", (3, 4, 2)),
     _patches("col2im", (3, 2, 12), output_size=(3, 4)),

@@ -1,5 +1,7 @@
 """Dtypes, empty arrays, static mistakes, determinism and memory, for every op."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -106,8 +108,24 @@ def test_kernels_repeat_bit_for_bit(entry):
     step = jax.jit(with_gradients(entry.using(None, **options)))
     cotangent = entry.cotangent(arrays)
     first = step(cotangent, *arrays)
-    for _ in range(20):
+    for _ in range(100):
         assert_equal(step(cotangent, *arrays), first)
+
+
+@pytest.mark.sampled
+def test_calls_from_several_threads(entry, implementation):
+    """Two threads for each batch size, so that they trace, compile and run at once."""
+    step = jax.jit(with_gradients(entry.using(implementation)))
+
+    def work(seed):
+        arrays = entry.arrays(seed, batch=3 + seed % 2 * 18)
+        cotangent = entry.cotangent(arrays)
+        with jax.default_matmul_precision("highest"):  # Each thread has its own setting.
+            results = [step(cotangent, *arrays) for _ in range(25)]
+        assert_close(results, [entry.expected(cotangent, *arrays)] * 25)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,16 @@ def test_vmap_over_a_sharded_batch_is_not_gathered(entry, route, axis_type):
     check_batch_stays_put(entry, make_mesh(axis_type), op)
 
 
+def test_vmap_over_any_one_sharded_argument_keeps_its_sharding(entry, route):
+    arrays, mesh = entry.arrays(), make_mesh(EXPLICIT)
+    for place, array in enumerate(arrays):
+        mapped = jax.device_put(np.stack([array] * 4), NamedSharding(mesh, P("data")))
+        op, _ = of_floats(entry.using(route), arrays, [place])
+        with jax.set_mesh(mesh):
+            result = jax.jit(jax.vmap(op)).trace(mapped).lower().out_info
+        assert result.sharding.spec[0] == "data"
+
+
 @each_axis_type
 def test_eager_call_on_sharded_arrays_without_a_current_mesh(entry, route, axis_type):
     mesh, arrays = make_mesh(axis_type), entry.arrays(batch=8)

@@ -36,12 +36,25 @@ def test_more_than_2_to_the_32(shape, repeated):
         result, (gradient,) = with_gradients(op)(*map(tiled, (cotangent, *arrays)))
         return list(zip(ends(result, cotangent), ends(gradient, few), strict=True))
 
-    op = functools.partial(jax_ops.softmax, axis=1, implementation="cuda")
     cotangent = normal(2, shape, "bfloat16")
-    got = jax.jit(step, static_argnums=0)(op, cotangent, few)
-    assert_close(got, [oracle.softmax(few, axis=1, cotangent=cotangent)] * 2)
+    for log, function in enumerate((jax_ops.softmax, jax_ops.log_softmax)):
+        op = functools.partial(function, axis=1, implementation="cuda")
+        got = jax.jit(step, static_argnums=0)(op, cotangent, few)
+        assert_close(got, [oracle.softmax(few, axis=1, log=log, cotangent=cotangent)] * 2)
 
     options, cotangent = {"axis": 1, "reduction": "none"}, normal(2, labels.shape)
     op = functools.partial(jax_ops.cross_entropy, implementation="cuda", **options)
     got = jax.jit(step, static_argnums=0)(op, cotangent, few, labels)
     assert_close(got, [oracle.cross_entropy(few, labels, cotangent=cotangent, **options)] * 2)
+
+
+def test_linear_cross_entropy():
+    hidden, kernel, labels = normal(0, (4, 8)), normal(1, (8, 50_257)), classes(2, (4,), 50_257)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(jax.value_and_grad, argnums=(1, 2))
+    def step(repeats, hidden, kernel):
+        rows = jnp.tile(hidden, (repeats, 1)), kernel, jnp.tile(labels, repeats)
+        return jax_ops.linear_cross_entropy(*rows, implementation="cuda")
+
+    assert_close(step(2**32 // (4 * 50_257) + 100, hidden, kernel), step(1, hidden, kernel))

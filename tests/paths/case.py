@@ -14,9 +14,16 @@ class Case:
     name: str
     op: Callable  # (*arrays, implementation) -> one array
     make: Callable  # () -> arrays
+    reproducible: bool = True  # Whether the gradients are, as well as the result.
+    long_sums: bool = False  # XLA's CPU code would lose more in float32 than the tolerance.
 
-    def run(self, implementation):
-        """The result and the gradients."""
+    def lower(self, implementation):
+        """The program for the result and the gradients, and its arguments."""
         op, arrays = functools.partial(self.op, implementation=implementation), self.make()
         result = jax.eval_shape(op, *arrays)
-        return jax.jit(with_gradients(op))(normal(7, result.shape, result.dtype), *arrays)
+        arrays = jax.device_put((normal(7, result.shape, result.dtype), *arrays))
+        return jax.jit(with_gradients(op)).lower(*arrays), arrays
+
+    def run(self, implementation):
+        lowered, arrays = self.lower(implementation)
+        return lowered.compile()(*arrays)

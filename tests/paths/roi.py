@@ -26,14 +26,29 @@ def arrays(side, channels, channel_axis, dtype):
     return np.moveaxis(normal(0, (3, side, side + 1, channels), dtype), -1, channel_axis), boxes
 
 
-def light_head_arrays(bank):
-    return normal(0, (3, 11, 12, 4 * bank)), fractions(1, (3, 20))
+def light_head_arrays(bank, size=(11, 12), count=20):
+    return normal(0, (3, *size, 4 * bank)), fractions(1, (3, count))
+
+
+def pyramid(features, boxes, **options):
+    maps = features, features[:, ::2, ::2]
+    return jax_ops.multiscale_roi_align(
+        maps, boxes, spatial_scales=(1, 0.5), canonical_size=0.3, **options
+    )
 
 
 def cases():
     for bank, mode in ((3, "max"), (5, "mean"), (10, "max")):
         op = functools.partial(jax_ops.light_head_roi_align, output_size=2, mode=mode)
-        yield Case(f"roi light head {bank}", op, functools.partial(light_head_arrays, bank))
+        yield Case(f"roi light head {bank}", op, functools.partial(light_head_arrays, bank), False)
+    for mode, count in (("max", 2100), ("mean", 300)):  # A block sorts only the first 2048 boxes.
+        options = {"output_size": 2, "mode": mode, "deterministic": True}
+        op = functools.partial(jax_ops.light_head_roi_align, **options)
+        make = functools.partial(light_head_arrays, 3, (32, 64), count)
+        yield Case(f"roi light head sorted {mode}", op, make)
+    for mode in ("mean", "max"):
+        op = functools.partial(pyramid, output_size=3, mode=mode, deterministic=True)
+        yield Case(f"roi pyramid {mode}", op, functools.partial(arrays, 21, 8, -1, "float32"))
     variants = [
         ("mean", -1, False, "float32"),
         ("mean", 1, True, "bfloat16"),
@@ -53,4 +68,5 @@ def cases():
                 **options,
             ),
             functools.partial(arrays, side, channels, axis, dtype),
+            deterministic,
         )

@@ -8,7 +8,8 @@ import pytest
 
 import jax_ops
 from tests.helpers import assert_close, normal, with_gradients
-from tests.roi.data import corners
+from tests.paths.roi import pyramid
+from tests.roi.data import corners, fractions
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
@@ -16,11 +17,19 @@ pytestmark = [pytest.mark.gpu, pytest.mark.large]
 @pytest.mark.parametrize(
     ("name", "mode", "count"),
     # The maximum needs the maps and a float32 gradient as well, so its result is kept small.
-    [("roi_align", "mean", 4), ("roi_align", "max", 1), ("ps_roi_align", "mean", 4)],
+    [
+        ("roi_align", "mean", 4),
+        ("roi_align", "max", 1),
+        ("ps_roi_align", "mean", 4),
+        ("light_head_roi_align", "mean", 4),
+        ("multiscale_roi_align", "mean", 1),
+    ],
 )
 def test_many_images(name, mode, count):
     features, boxes = normal(0, (1, 8, 8, 256), "float16"), corners(1, (1, count), 8, 8)
-    op = functools.partial(getattr(jax_ops, name), output_size=4, mode=mode, implementation="cuda")
+    boxes = fractions(1, (1, count)) if name == "light_head_roi_align" else boxes
+    op = pyramid if name == "multiscale_roi_align" else getattr(jax_ops, name)
+    op = functools.partial(op, output_size=4, mode=mode, implementation="cuda")
     cotangent = normal(2, jax.eval_shape(op, features, boxes).shape, "float16")
 
     @functools.partial(jax.jit, static_argnums=0)

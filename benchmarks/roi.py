@@ -203,36 +203,26 @@ def _gather(row: Row, stacked: bool, features: jax.Array, boxes: jax.Array) -> j
             yield pixel, 1 - (at - pixel)
             yield jnp.minimum(pixel + 1, size - 1), at - pixel
 
-    def channels() -> jax.Array:
-        """Those that a box's result reads."""
-        outputs = jnp.arange(row.channels // BINS**2 if sensitive else row.channels)
-        bins = jnp.arange(BINS**2).reshape(BINS, BINS)
-        outputs, bins = (
-            (outputs, bins[..., None]) if row.axis == -1 else (outputs[:, None, None], bins)
-        )
-        return outputs * BINS**2 + bins if sensitive else outputs
-
-    def per_bin(array: jax.Array) -> jax.Array:
-        return jnp.expand_dims(array, -1 if row.axis == -1 else 2)
-
-    image, channel = jnp.arange(row.images)[:, None, None, None], channels()
-    plane = math.prod(row.size)
+    # Rows of the table are the values that one bin reads at one pixel.
+    features, bins = jnp.moveaxis(features, row.axis, -1), BINS**2 if sensitive else 1
+    table = features.reshape(-1, row.channels // bins, bins).swapaxes(1, 2)
+    table, image = (
+        table.reshape(-1, row.channels // bins),
+        jnp.arange(row.images)[:, None, None, None],
+    )
 
     def term(y: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
-        pixel = y[..., :, None] * row.size[1] + x[..., None, :]
-        if row.axis == -1 and not sensitive:  # Whole channel vectors.
-            table, index = features.reshape(-1, row.channels), image * plane + pixel
-        else:
-            pitch, apart = (row.channels, 1) if row.axis == -1 else (1, plane)
-            start = image * plane * row.channels + pixel * pitch
-            table, index = features.ravel(), per_bin(start) + channel * apart
+        pixel = (image * row.size[0] + y[..., :, None]) * row.size[1] + x[..., None, :]
+        index = pixel * bins + jnp.arange(BINS**2).reshape(BINS, BINS) % bins
         values = table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return values * per_bin(weight)
+        return values * weight[..., None]
 
     terms = [
         (y, x, u[..., :, None] * v[..., None, :] / n**2)
         for (y, u), (x, v) in itertools.product(taps(1), taps(0))
     ]
     if stacked:
-        return jax.vmap(term)(*map(jnp.stack, zip(*terms, strict=True))).sum(0)
-    return functools.reduce(jnp.add, itertools.starmap(term, terms))
+        y = jax.vmap(term)(*map(jnp.stack, zip(*terms, strict=True))).sum(0)
+    else:
+        y = functools.reduce(jnp.add, itertools.starmap(term, terms))
+    return y if row.axis == -1 else jnp.moveaxis(y, -1, 2)

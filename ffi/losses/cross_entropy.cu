@@ -38,8 +38,7 @@ struct Best {
   }
 };
 
-// Probabilities, smoothing, a cap and predictions take more registers, and so a kernel of their
-// own.
+// Probabilities, smoothing, a cap and predictions take more registers, and so their own kernel.
 template <typename T, bool kRich>
 struct Sums {
   ExpSum<T> powers;
@@ -80,9 +79,8 @@ struct Program {
     const Real* class_weights;
     int label, limit;
     Real weight, cotangent;
-    // After `close`, a class has the gradient
-    // exp(x - top) * per_power - (at_label if it is the label) - class weight * (per_given * p +
-    // even).
+    // After `close`, a class has the gradient exp(x - top) * per_power, less at_label if it is the
+    // label, less its weight times (per_given * p + even).
     Real top, per_power, at_label, per_given, even;
     bool dead;
   };
@@ -91,8 +89,7 @@ struct Program {
   int64_t inner;
   int classes;
   bool one_group;
-  bool
-      extras;  // Whether any option beyond labels and weights is in use. Short rows feel each test.
+  bool extras;  // Whether options beyond labels and weights are in use. Short rows feel each test.
   Real per_class;  // Scales the uniform sums, which could otherwise overflow.
   Real per_cap;
 

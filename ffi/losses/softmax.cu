@@ -57,8 +57,7 @@ struct SoftmaxBackward : Base {
   }
 };
 
-// From the input x: g - softmax(x) * sum(g). The exponential of a rounded result would be too
-// rough.
+// From the input x: g - softmax(x) * sum(g). The exponential of a rounded result is too rough.
 template <typename T, typename Base = RowMap<T, 2>>
 struct LogSoftmaxBackward : Base {
   using Row = typename Base::Row;

@@ -54,7 +54,7 @@ class Order {
   static __device__ __forceinline__ void counts_to_starts(int* pair) {
     int end = pair[0] + pair[1];
     for (int apart = 1; apart < kWarp; apart *= 2) {
-      const int earlier = __shfl_up_sync(~0u, end, apart);
+      const int earlier = __shfl_up_sync(kAllLanes, end, apart);
       if (threadIdx.x >= apart) end += earlier;
     }
     pair[1] = end - pair[1];

@@ -28,8 +28,7 @@ struct Plan {
   template <typename T>
   Plan(const Problem<T>& p, int cell_bytes, int thread_limit, bool sort) {
     const int64_t pixels = int64_t{p.level[0].height} * p.level[0].width;
-    // Neighbouring threads hold the same pixel of different planes, which the 4 puts in other
-    // banks.
+    // Neighbouring threads hold one pixel of different planes, which the 4 puts in other banks.
     pitch = ceil_div(pixels, kWarp) * kWarp + 4;
     // More planes make longer runs in a map with channels last.
     plane_bits = kMaxPlaneBits - p.planar_maps;

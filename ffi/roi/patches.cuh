@@ -12,6 +12,7 @@ namespace jax_ops::roi::patches {
 constexpr int kSide = 4;
 constexpr int kWarps = 4;
 constexpr int kBins = kWarp / kSide;
+constexpr int kMostFloatBoxes = 1 << 14;  // With more for an image, a float32 sum loses 6 bits.
 
 // The weights of 8 bins on a patch's 4 rows or columns, one in each lane.
 template <typename Real>
@@ -47,7 +48,7 @@ struct Counts {
   int64_t upto[kMaxLevels], slices, warps;
 };
 
-template <typename T, int V>
+template <typename T, int V, typename Sum = Compute<T>>
 __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : 4)
     kernel(const __grid_constant__ Problem<T> p, const __grid_constant__ Gradients<T> d,
            const __grid_constant__ Counts counts) {
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : 4)
   const int left = take_digit(patch, ceil_div(width, kSide)) * kSide, top = patch * kSide;
   const T* cotangent = d.cotangent + min(channel, int64_t{p.channels - V});
 
-  Real sums[kSide][kSide][V] = {};
+  Sum sums[kSide][kSide][V] = {};
   const auto add_bins = [&](int box, int first_row, int first_column) {
     const Span<Real>* spans = p.spans + int64_t{box} * (p.rows + p.columns);
     const Weights<Real> down(spans + first_row, p.rows - first_row, top, height, p.sample_limit);
@@ -117,7 +118,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : 4)
   for (int i = 0; i < kSide * kSide; ++i) {
     const int y = top + i / kSide, x = left + i % kSide;
     Vector<T, V> values;
-    for (int k = 0; k < V; ++k) values.at[k] = T(sums[i / kSide][i % kSide][k]);
+    for (int k = 0; k < V; ++k) values.at[k] = T(Real(sums[i / kSide][i % kSide][k]));
     T* to = d.maps[level] + ((int64_t{image} * height + y) * width + x) * p.channels + channel;
     if (y < height && x < width) *reinterpret_cast<Vector<T, V>*>(to) = values;
   }
@@ -125,7 +126,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : 4)
 
 template <typename T>
 void backward(const Problem<T>& p, const Gradients<T>& d, cudaStream_t stream) {
-  const bool wide = p.channels % 4 == 0 && p.channels > kWarp;
+  const bool crowded = sizeof(T) < 8 && p.boxes / p.images > kMostFloatBoxes;
+  const bool wide = !crowded && p.channels % 4 == 0 && p.channels > kWarp;
   Counts counts{};
   int64_t patches = 0;
   for (int l = 0; l < p.levels; ++l) {
@@ -136,8 +138,9 @@ void backward(const Problem<T>& p, const Gradients<T>& d, cudaStream_t stream) {
   require(patches <= INT_MAX, "the maps are too large");
   counts.slices = ceil_div(p.channels, kWarp * (wide ? 4 : 1));
   counts.warps = patches * counts.slices * p.images;
-  launch(wide ? kernel<T, 4> : kernel<T, 1>, ceil_div(counts.warps, kWarps), kWarps * kWarp, 0,
-         stream, p, d, counts);
+  const auto narrow = crowded ? kernel<T, 1, double> : kernel<T, 1>;
+  launch(wide ? kernel<T, 4> : narrow, ceil_div(counts.warps, kWarps), kWarps * kWarp, 0, stream, p,
+         d, counts);
 }
 
 }  // namespace jax_ops::roi::patches

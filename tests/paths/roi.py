@@ -30,6 +30,11 @@ def light_head_arrays(bank, size=(11, 12), count=20):
     return normal(0, (3, *size, 4 * bank)), fractions(1, (3, count))
 
 
+def crowded_arrays():
+    """So many boxes that their gradients are summed in float64."""
+    return normal(0, (1, 4, 5, 36)), corners(1, (1, 2**14 + 1), 4, 5)
+
+
 def pyramid(features, boxes, **options):
     maps = features, features[:, ::2, ::2]
     return jax_ops.multiscale_roi_align(
@@ -46,6 +51,8 @@ def cases():
         op = functools.partial(jax_ops.light_head_roi_align, **options)
         make = functools.partial(light_head_arrays, 3, (32, 64), count)
         yield Case(f"roi light head sorted {mode}", op, make)
+    op = functools.partial(jax_ops.roi_align, output_size=1, sampling_ratio=1)
+    yield Case("roi crowded", op, crowded_arrays, long_sums=True)
     for mode in ("mean", "max"):
         op = functools.partial(pyramid, output_size=3, mode=mode, deterministic=True)
         yield Case(f"roi pyramid {mode}", op, functools.partial(arrays, 21, 8, -1, "float32"))

@@ -99,5 +99,5 @@ def run(
     )
     spans = spans.astype(checks.compute_dtype(maps[0]))
     # Not `stack`, which fails on an explicit mesh when `vmap` maps only one of the two.
-    sources = jnp.where(jnp.array([True, False]), image[..., None], level[..., None])
+    sources = jnp.where(jnp.arange(2) == 0, image[..., None], level[..., None])
     return dispatch.run(op, implementation, *maps, spans, sources)[0]

@@ -205,11 +205,8 @@ def _gather(row: Row, stacked: bool, features: jax.Array, boxes: jax.Array) -> j
 
     # Rows of the table are the values that one bin reads at one pixel.
     features, bins = jnp.moveaxis(features, row.axis, -1), BINS**2 if sensitive else 1
-    table = features.reshape(-1, row.channels // bins, bins).swapaxes(1, 2)
-    table, image = (
-        table.reshape(-1, row.channels // bins),
-        jnp.arange(row.images)[:, None, None, None],
-    )
+    outputs, image = row.channels // bins, jnp.arange(row.images)[:, None, None, None]
+    table = features.reshape(-1, outputs, bins).swapaxes(1, 2).reshape(-1, outputs)
 
     def term(y: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
         pixel = (image * row.size[0] + y[..., :, None]) * row.size[1] + x[..., None, :]

@@ -38,9 +38,9 @@ struct Plan {
     require(bytes <= shared_limit(), "a plane does not fit in shared memory");
     // Sorting pays where sample counts differ, and a warp holds more than two boxes.
     sort = sort && p.sample_limit > 2 && plane_bits < kMaxPlaneBits;
-    order_at = ceil_div(bytes, 4) * 4;
+    order_at = bytes;
     sorted = sort ? Order::capacity(p.boxes, shared_limit() - order_at) : 0;
-    if (sorted) bytes = order_at + Order::bytes(sorted);
+    if (sorted) bytes += Order::bytes(sorted);
     // As many blocks as fit share the threads that the registers allow.
     const int fitting = (shared_limit() + 1024) / (bytes + 1024);
     threads = std::clamp(thread_limit >> ceil_log2(fitting), kMaxThreads / 4, kMaxThreads);

@@ -51,10 +51,8 @@ class Boxes(NamedTuple):
         """The four pixels of a sample of each bin, and its two fractions."""
         origin, height, width = (self.maps[:, None, None, None, n] for n in range(3))
         top, left = y.astype(jnp.int32), x.astype(jnp.int32)
-        rows, columns = (
-            (top, jnp.minimum(top + 1, height - 1)),
-            (left, jnp.minimum(left + 1, width - 1)),
-        )
+        rows = top, jnp.minimum(top + 1, height - 1)
+        columns = left, jnp.minimum(left + 1, width - 1)
         pixels = [origin + i * width + j for i, j in itertools.product(rows, columns)]
         return pixels, y - top, x - left
 

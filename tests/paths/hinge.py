@@ -44,5 +44,5 @@ def cases():
             f"hinge {row} {kind} {axis} {deterministic}",
             functools.partial(op, **options),
             functools.partial(arrays, *sizes, kind=kind, extra=extra),
-            deterministic,
+            reproducible=deterministic,
         )

@@ -9,8 +9,7 @@ from tests.helpers import normal
 from tests.hinge.data import trees
 from tests.losses.data import classes
 from tests.paths.case import Case
-from tests.paths.roi import pyramid
-from tests.roi.data import corners, fractions
+from tests.roi.data import corners, fractions, pyramid
 
 LONG = 2**17
 

@@ -6,7 +6,7 @@ import numpy as np
 import jax_ops
 from tests.helpers import normal
 from tests.paths.case import Case
-from tests.roi.data import corners, fractions, with_images
+from tests.roi.data import corners, fractions, pyramid, with_images
 
 # The op, the map's side and channels, and the bins.
 ROWS = [
@@ -35,17 +35,11 @@ def crowded_arrays():
     return normal(0, (1, 4, 5, 36)), corners(1, (1, 2**14 + 1), 4, 5)
 
 
-def pyramid(features, boxes, **options):
-    maps = features, features[:, ::2, ::2]
-    return jax_ops.multiscale_roi_align(
-        maps, boxes, spatial_scales=(1, 0.5), canonical_size=0.3, **options
-    )
-
-
 def cases():
     for bank, mode in ((3, "max"), (5, "mean"), (10, "max")):
         op = functools.partial(jax_ops.light_head_roi_align, output_size=2, mode=mode)
-        yield Case(f"roi light head {bank}", op, functools.partial(light_head_arrays, bank), False)
+        make = functools.partial(light_head_arrays, bank)
+        yield Case(f"roi light head {bank}", op, make, reproducible=False)
     for mode, count in (("max", 2100), ("mean", 300)):  # A block sorts only the first 2048 boxes.
         options = {"output_size": 2, "mode": mode, "deterministic": True}
         op = functools.partial(jax_ops.light_head_roi_align, **options)
@@ -75,5 +69,5 @@ def cases():
                 **options,
             ),
             functools.partial(arrays, side, channels, axis, dtype),
-            deterministic,
+            reproducible=deterministic,
         )

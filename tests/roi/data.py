@@ -1,5 +1,7 @@
 import numpy as np
 
+import jax_ops
+
 
 def corners(seed, shape, height, width, *, beyond=0.3):
     """Boxes `x1, y1, x2, y2` that may stick out of the map. Their numbers fit any dtype."""
@@ -18,3 +20,11 @@ def fractions(seed, shape):
     """Light-Head's centre y, centre x, height and width."""
     rng = np.random.default_rng(seed)
     return np.float32(rng.integers((-4, -4, 1, 1), 68, (*shape, 4)) / 64)
+
+
+def pyramid(features, boxes, **options):
+    """`multiscale_roi_align` on a map and on every second pixel of it."""
+    maps = features, features[:, ::2, ::2]
+    return jax_ops.multiscale_roi_align(
+        maps, boxes, spatial_scales=(1, 0.5), canonical_size=0.3, **options
+    )

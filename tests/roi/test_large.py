@@ -8,8 +8,7 @@ import pytest
 
 import jax_ops
 from tests.helpers import assert_close, normal, with_gradients
-from tests.paths.roi import pyramid
-from tests.roi.data import corners, fractions
+from tests.roi.data import corners, fractions, pyramid
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 

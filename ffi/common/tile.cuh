@@ -27,6 +27,7 @@ struct Layout : Tiling {
   int team_bits;
   int member_shift;  // A thread's place in its team is this bit of its index and those above.
   bool packed;       // A thread reads neighbouring classes of its row, a pack at a time.
+  bool ragged;       // Then some rows start within a pack.
   Divisor by_packs, by_width;
 
   Layout(const Tiling& tiling, int pack) : Tiling(tiling) {
@@ -49,6 +50,7 @@ struct Layout : Tiling {
     lane_bits = std::min(ceil_log2(packs), ceil_log2(threads)), team_bits = ceil_log2(team);
     member_shift = inner == 1 ? 0 : ceil_log2(threads / team);
     packed = inner == 1 && (classes % pack == 0 || classes >= 16 * pack);
+    ragged = packed && (classes | part) % pack != 0;
     by_packs = Divisor(packs), by_width = Divisor(width);
   }
 
@@ -192,17 +194,19 @@ class Tile {
     };
     constexpr std::true_type yes;
     constexpr std::false_type no;
+    // A pack that starts before the row has a round of its own. Otherwise its thread would go
+    // through the row alone, after the rest of its warp.
 #pragma unroll 1
-    do {
-      if (k >= 0 && layout_->packed) {
+    for (bool head = layout_->ragged; k < classes; head = false) {
+      if (!head && layout_->packed) {
 #pragma unroll 1
         while (k <= last_whole) take(yes, yes);
-      } else if (k >= 0) {
+      } else if (!head) {
 #pragma unroll 1
         while (k <= last_whole) take(no, yes);
       }
-      if (k < classes) take(no, no);
-    } while (k < classes);
+      if (k < (head ? 0 : classes)) take(no, no);
+    }
   }
 
  private:

@@ -10,8 +10,6 @@
 namespace jax_ops::patches {
 namespace {
 
-constexpr int kBatch = 4;  // Windows of a row whose loads start together.
-
 // The x in [0, modulus) for which x * value leaves 1. The two have no common factor.
 int inverse_of(int64_t value, int64_t modulus) {
   int64_t x = 1, next_x = 0;
@@ -93,17 +91,11 @@ struct Plan {
   }
 };
 
-// Narrow vectors take more images, to have enough bytes on their way.
-template <typename T, int V>
-constexpr int kImages = sizeof(T) * V == 16  ? 1
-                        : sizeof(T) * V == 8 ? 2
-                                             : 4;
-
-template <typename T, int V, bool kDilated>
+// A thread has N images, and starts the loads of kRows by kColumns windows together.
+template <typename T, int V, bool kDilated, int N, int kRows, int kColumns>
 __global__ void __launch_bounds__(256, 4)
     kernel(const __grid_constant__ Plan p, const Vector<T, V>* __restrict__ columns,
            Vector<T, V>* __restrict__ image) {
-  constexpr int N = kImages<T, V>;
   int64_t group = thread_index();
   const int vector = p.vectors.take(group);
   const Cover x = p.axes[2].cover<kDilated>(p.axes[2].pixels.take(group));
@@ -118,24 +110,26 @@ __global__ void __launch_bounds__(256, 4)
   for (int i = 0; i < z.count; ++i, columns += p.axes[0].step) {
     const auto* row = columns;
 #pragma unroll 1
-    for (int j = 0; j < y.count; ++j, row += p.axes[1].step) {
+    for (int rows = y.count; rows > 0; rows -= kRows, row += kRows * p.axes[1].step) {
       const auto* at = row;
 #pragma unroll 1
-      for (int left = x.count; left > 0; left -= kBatch) {
-        Vector<T, V> values[kBatch][N] = {};
+      for (int left = x.count; left > 0; left -= kColumns) {
+        Vector<T, V> values[kColumns][kRows][N] = {};
 #pragma unroll
-        for (int k = 0; k < kBatch; ++k, at += p.axes[2].step) {
+        for (int k = 0; k < kColumns; ++k, at += p.axes[2].step) {
 #pragma unroll
-          for (int n = 0; n < N; ++n) {
-            if (k < left && n < images) values[k][n] = at[n * p.columns_pitch];
+          for (int e = 0; e < kRows * N; ++e) {
+            const int j = e / N, n = e % N;
+            if (k < left && j < rows && n < images)
+              values[k][j][n] = at[j * p.axes[1].step + n * p.columns_pitch];
           }
         }
 #pragma unroll
-        for (int k = 0; k < kBatch; ++k) {
+        for (int k = 0; k < kColumns; ++k) {
           if (k > 0 && k >= left) break;
 #pragma unroll
-          for (int e = 0; e < N * V; ++e)
-            sums[e / V][e % V] += Compute<T>(values[k][e / V].at[e % V]);
+          for (int e = 0; e < kRows * N * V; ++e)
+            sums[e / V % N][e % V] += Compute<T>(values[k][e / V / N][e / V % N].at[e % V]);
         }
       }
     }
@@ -156,12 +150,21 @@ void run(const Problem& p, const T* columns, T* image, cudaStream_t stream) {
     if (p.channels % V) return run<T, V / 2>(p, columns, image, stream);
   }
   const Plan plan(p, p.channels / V);
-  const int* dilation = p.window.dilation;
-  const bool dilated = std::max({dilation[0], dilation[1], dilation[2]}) > 1;
-  launch_over(dilated ? kernel<T, V, true> : kernel<T, V, false>,
-              ceil_div(p.images, kImages<T, V>) * plan.image_pitch, stream, plan,
-              reinterpret_cast<const Vector<T, V>*>(columns),
-              reinterpret_cast<Vector<T, V>*>(image));
+  const Window& w = p.window;
+  const auto start = [&](auto chosen, int images) {
+    launch_over(chosen, ceil_div(p.images, images) * plan.image_pitch, stream, plan,
+                reinterpret_cast<const Vector<T, V>*>(columns),
+                reinterpret_cast<Vector<T, V>*>(image));
+  };
+  // Narrow vectors take more images, or more rows of windows, to have enough bytes on their way.
+  constexpr int N = std::min<int>(16 / sizeof(T) / V, 4);
+  if (std::max({w.dilation[0], w.dilation[1], w.dilation[2]}) > 1)
+    return start(kernel<T, V, true, N, 1, 4>, N);
+  if constexpr (N == 4) {
+    if (ceil_div(w.size[1], w.stride[1]) == 3 && ceil_div(w.size[2], w.stride[2]) == 3)
+      return start(kernel<T, V, false, 2, 3, 3>, 2);
+  }
+  start(kernel<T, V, false, N, 1, 4>, N);
 }
 
 }  // namespace

@@ -77,11 +77,11 @@ def _time(shapes: list[Shape]) -> list[dict[str, Any]]:
     key, jobs, makers = jax.random.key(0), {}, {}
     with measure.Compiler() as compiler:
         for shape in shapes:
-            makers[shape] = compiler.start(functools.partial(_arrays, shape), key)
+            start = compiler.lane()
+            makers[shape] = start(functools.partial(_arrays, shape), key)
             for p in map(shape.problem, range(3)):
                 jobs[shape, p.wanted] = {
-                    form: compiler.start(_program(p, form), *p.given)
-                    for form in forms.applicable(p)
+                    form: start(_program(p, form), *p.given) for form in forms.applicable(p)
                 }
     rows = []
     for shape in shapes:

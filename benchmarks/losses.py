@@ -174,4 +174,6 @@ def _linear(rows: int, depth: int, classes: int) -> Workload:
             "Optax": whole(_optax),
         },
         floor=(product_ms, 3 * product_ms),
+        # At its power limit the card slows down late, so a single call would pay for the last one.
+        queue_seconds=0.3,
     )

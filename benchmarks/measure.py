@@ -1,9 +1,11 @@
 """Times the contenders of one workload, and checks their results."""
 
+import contextlib
 import functools
 import math
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,10 +17,9 @@ from jax import lax
 from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks import torch_peers
-from benchmarks.workload import LOWERING, OURS, Workload
+from benchmarks.workload import LOWERING, OURS, QUEUE_SECONDS, Workload
 from jax_ops._core.op import restrict
 
-QUEUE_SECONDS = 0.03
 QUEUES = 5
 SLOW_SECONDS = 0.15  # A call that takes longer is timed once.
 FAST_MS = 0.1  # Below this the dispatch of a call shows.
@@ -27,7 +28,9 @@ Key = TypeVar("Key")
 
 
 def milliseconds(
-    functions: Mapping[Key, Callable[[], Any]], wait: Callable[[Any], Any]
+    functions: Mapping[Key, Callable[[], Any]],
+    wait: Callable[[Any], Any],
+    queue_seconds: float = QUEUE_SECONDS,
 ) -> dict[Key, float]:
     """The median time of each call, over several queues of calls.
 
@@ -48,8 +51,8 @@ def milliseconds(
         if (first := queue(key, 1)) > SLOW_SECONDS:
             times[key] = [queue(key, 1)]
         else:
-            sample = queue(key, math.ceil(QUEUE_SECONDS / first))
-            times[key], lengths[key] = [], math.ceil(QUEUE_SECONDS / sample)
+            sample = queue(key, math.ceil(queue_seconds / first))
+            times[key], lengths[key] = [], math.ceil(queue_seconds / sample)
     for _ in range(QUEUES):
         for key, calls in lengths.items():
             times[key].append(queue(key, calls))
@@ -75,25 +78,31 @@ def _relative_error(got: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.sum((got - expected) ** 2) / jnp.sum(expected**2))
 
 
-class Compiler(ThreadPoolExecutor):
-    """Compiles programs side by side, and equal ones once."""
+class Compiler(contextlib.ExitStack):
+    """Compiles workloads side by side, and equal programs once. Leaving it waits for them all."""
 
     def __init__(self) -> None:
-        super().__init__(os.cpu_count())
+        super().__init__()
         self.jobs: dict[str, Future] = {}
+        self.cores = threading.Semaphore(os.cpu_count() or 1)
 
-    def start(self, function: Callable, *args: Any) -> Future:
+    def lane(self) -> Callable[..., Future]:
+        """Starts jobs that run in turn, so that they share XLA's choice for an equal product."""
+        return functools.partial(self._start, self.enter_context(ThreadPoolExecutor(1)))
+
+    def _start(self, lane: ThreadPoolExecutor, function: Callable, *args: Any) -> Future:
         """A job that gives the program, and the seconds that it took to compile."""
         lowered = jax.jit(function).lower(*args)
 
         def run() -> tuple[Any, float]:
-            start = time.perf_counter()
-            return lowered.compile(), time.perf_counter() - start
+            with self.cores:
+                start = time.perf_counter()
+                return lowered.compile(), time.perf_counter() - start
 
         # With one device no custom partitioning hides anything from the text.
         text = lowered.as_text().partition("\n")[2]
         if text not in self.jobs:
-            self.jobs[text] = self.submit(run)
+            self.jobs[text] = lane.submit(run)
         return self.jobs[text]
 
 
@@ -112,15 +121,16 @@ class Trial:
             cotangent = jax.random.normal(jax.random.fold_in(key, 1), result.shape)
             return cotangent.astype(result.dtype), *workload.arrays(key)
 
-        self.arrays = compiler.start(arrays, key)
+        start = compiler.lane()
+        self.arrays = start(arrays, key)
         self.programs: dict[tuple[str, str], Future] = {}
         for name in dict.fromkeys((LOWERING, *self.names)):
             function = workload.contenders[name]
             both = _both_passes(function, workload.differentiate)
-            self.programs[name, "forward"] = compiler.start(function, *args)
-            self.programs[name, "both"] = compiler.start(both, result, *args)
+            self.programs[name, "forward"] = start(function, *args)
+            self.programs[name, "both"] = start(both, result, *args)
         outputs = result, *(args[i] for i in workload.differentiate)
-        self.errors = [compiler.start(_relative_error, a, a) for a in outputs]
+        self.errors = [start(_relative_error, a, a) for a in outputs]
 
     def device_ms(self, which: str) -> float:
         """The time of the library's kernels alone. The profiler may slow down later calls."""
@@ -148,7 +158,7 @@ class Trial:
         def time_all(which: str) -> dict[Future, float]:
             jobs = (self.programs[name, which] for name in self.names)
             calls = {job: functools.partial(job.result()[0], *operands[which]) for job in jobs}
-            return milliseconds(calls, jax.block_until_ready)
+            return milliseconds(calls, jax.block_until_ready, self.workload.queue_seconds)
 
         times = {which: time_all(which) for which in PASSES}
 

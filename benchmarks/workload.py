@@ -14,6 +14,8 @@ COPY_BYTES_PER_MS = 3.025e9
 BF16_FLOPS_PER_MS = 798e9
 SHARED_ACCESSES_PER_MS = 132 * 1.98e6  # Each multiprocessor serves one warp-wide word a cycle.
 
+QUEUE_SECONDS = 0.03
+
 Pair = tuple[float, float]  # Milliseconds: forward, and forward plus backward.
 
 
@@ -28,6 +30,7 @@ class Workload:
       torch_contenders: More peers, which take and give Torch tensors.
       time_peers: False where they are too slow to be worth the wait.
       composite: Several ops, between which values are rounded to the first argument's dtype.
+      queue_seconds: The length of a timed queue of JAX's calls.
       floor: The least time that the card's nearest limit allows.
       target: The times to reach.
       speedup: How many times faster than `rival`, or without one than every peer, it has to be.
@@ -44,4 +47,5 @@ class Workload:
     rival: str | None = None
     time_peers: bool = True
     composite: bool = False
+    queue_seconds: float = QUEUE_SECONDS
     torch_contenders: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)

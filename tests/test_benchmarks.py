@@ -21,15 +21,11 @@ TINY = [
 
 def measured(workload, peers=True):
     anywhere = {name: f for name, f in workload.contenders.items() if "cuda" not in name}
-    workload = dataclasses.replace(workload, contenders=anywhere, torch_contenders={})
+    changes = {"contenders": anywhere, "torch_contenders": {}, "queue_seconds": 1e-4}
+    workload = dataclasses.replace(workload, **changes)
     with measure.Compiler() as compiler:
         trial = measure.Trial(workload, peers, compiler)
     return trial.measure()
-
-
-@pytest.fixture(autouse=True)
-def short_queues(monkeypatch):
-    monkeypatch.setattr(measure, "QUEUE_SECONDS", 1e-4)
 
 
 @pytest.mark.parametrize("workload", TINY, ids=lambda workload: workload.name)
@@ -54,5 +50,7 @@ def test_a_slow_first_call_is_only_a_warm_up(monkeypatch):
     def advance(seconds):
         clock[0] += seconds
 
-    times = measure.milliseconds({"op": lambda: advance(next(costs))}, lambda _: advance(2e-5))
+    times = measure.milliseconds(
+        {"op": lambda: advance(next(costs))}, lambda _: advance(2e-5), 1e-4
+    )
     assert times["op"] < 0.02  # A single call, with its wait, would take 0.03.

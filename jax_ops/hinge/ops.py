@@ -58,7 +58,7 @@ def hinge_conv(
       (2, 5, 5, 8)
     """
     x, last = checks.floating("x", x), checks.channels_last(channel_axis)
-    rank = len(spatial_shape("x", x.shape, last))
+    spatial = spatial_shape("x", x.shape, last)
     thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O", "C // groups"))
     weights = _check_weights(weights, thresholds, tree)
     channels = checks.integer("the number of channels of x", x.shape[channel_axis], 1)
@@ -69,9 +69,7 @@ def hinge_conv(
             f"the C = {channels} channels of x with channel_axis={channel_axis}, "
             f"got {thresholds.shape} for x of shape {x.shape}"
         )
-    window = Window.over(
-        x.shape[1:-1] if last else x.shape[2:], kernel_size, stride, padding, dilation
-    )
+    window, rank = Window.over(spatial, kernel_size, stride, padding, dilation), len(spatial)
 
     extra = numbered("extra", weights.ndim - 3)
     nodes = ("output", "fan_in", "node")

@@ -1,5 +1,6 @@
 """The public im2col and col2im."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -114,22 +115,27 @@ def _fold(options: Patches, _: Sequence[int], columns: jax.Array) -> Arrays:
 
 
 def _im2col(options: Patches) -> Op:
-    ins, outs = (axes(options, "pixel", "channel"),), (axes(options, "position", "patch"),)
     return Op(
-        "im2col", options, ins, outs, ("batch",), "batch", lowering.im2col, _unfold, adjoint=_col2im
+        name="im2col",
+        options=options,
+        ins=(axes(options, "pixel", "channel"),),
+        outs=(axes(options, "position", "patch"),),
+        split=("batch",),
+        batch="batch",
+        lowering=lowering.im2col,
+        forward=_unfold,
+        adjoint=_col2im,
     )
 
 
 def _col2im(options: Patches) -> Op:
     op = _im2col(options)
-    return Op(
-        "col2im",
-        options,
-        op.outs,
-        op.ins,
-        op.split,
-        op.batch,
-        lowering.col2im,
-        _fold,
+    return dataclasses.replace(
+        op,
+        name="col2im",
+        ins=op.outs,
+        outs=op.ins,
+        lowering=lowering.col2im,
+        forward=_fold,
         adjoint=_im2col,
     )

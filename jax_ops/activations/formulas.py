@@ -98,13 +98,13 @@ class _Formulas(NamedTuple):
         return self.exponential_unit(x, 1.0507 * 1.6732, 1.0507)
 
     def logistic(self, x: jax.Array) -> Point:
-        scaled, lift, _ = self.power(jnp.where(x < 0, x, -x))
-        inverse = 1 / (lift + scaled)
+        scaled, lift, _ = self.power(-abs(x))  # XLA would store a comparison that is used twice.
+        inverse = self.inverse(lift + scaled)
         return Point(jnp.where(x < 0, scaled, lift) * inverse, scaled * (lift * inverse) * inverse)
 
     def tanh(self, x: jax.Array, rate: float = 1) -> Point:
         """Of `rate * x`. XLA's own is an approximation, which is good enough for half types."""
-        t = jnp.where(x < 0, x, -x) * (2 * rate)
+        t = abs(x) * (-2 * rate)
         (scaled, _, unit), m = self.power(t), self.expm1(t)
         inverse = 1 / (2 + m)
         found = jnp.tanh(rate * x) if self.itemsize == 2 else jnp.where(x < 0, m, -m) * inverse
@@ -115,7 +115,7 @@ class _Formulas(NamedTuple):
 
     def swish(self, x: jax.Array) -> Point:
         near = jnp.clip(x, -FAR, 40)
-        return _gated(x, 40, near, self.power(near), 1)
+        return self.gated(x, 40, near, self.power(near), 1)
 
     def gelu(self, x: jax.Array) -> Point:
         (a, b), near = GELU, jnp.clip(x, -30 - self.variant, 7.5)
@@ -125,16 +125,26 @@ class _Formulas(NamedTuple):
             power = power._replace(scaled=power.scaled + power.scaled * lost)
         else:
             power = self.power(near * (a + b * (near * near)))
-        return _gated(x, 7.5, near, power, a + 3 * b * (near * near))
+        return self.gated(x, 7.5, near, power, a + 3 * b * (near * near))
 
     def mish(self, x: jax.Array) -> Point:
         """With `e = exp(x)`, `tanh(softplus(x))` is `e * (e + 2) / (e * (e + 2) + 2)`."""
         near = jnp.clip(x, -FAR, 20)
         e, lift, _ = self.power(near)
         upper, two = e * (e + 2 * lift), 2 * lift * lift
-        inverse = 1 / (upper + two)
+        inverse = self.inverse(upper + two)
         slope = e * (e + 2 * lift + 2 * near * (e + lift) * (two * inverse)) * inverse
         return Point(jnp.where(x > 20, x, near * upper * inverse), slope)
+
+    def gated(self, x: jax.Array, bound: float, near: jax.Array, power: _Power, rate: Any) -> Point:
+        """x times the logistic function of an exponent of slope `rate`, and x past the bound."""
+        inverse = self.inverse(power.lift + power.scaled)
+        slope = power.scaled * (1 + near * rate * (power.lift * inverse)) * inverse
+        return Point(jnp.where(x > bound, x, near * power.scaled * inverse), slope)
+
+    def inverse(self, t: jax.Array) -> jax.Array:
+        """A root takes fewer instructions, but is too rough for a slope that crosses zero."""
+        return lax.rsqrt(t) ** 2 if self.itemsize == 2 and self.variant == 0 else 1 / t
 
     def power(self, t: jax.Array) -> _Power:
         if self.itemsize == 2:  # The rounding of this sum is far below that of the result.
@@ -165,13 +175,6 @@ class _Formulas(NamedTuple):
 
 def _pick(condition: jax.Array, chosen: Point, other: Point) -> Point:
     return Point(*(jnp.where(condition, a, b) for a, b in zip(chosen, other, strict=True)))
-
-
-def _gated(x: jax.Array, bound: float, near: jax.Array, power: _Power, rate: Any) -> Point:
-    """x times the logistic function of an exponent of slope `rate`, which is 1 past the bound."""
-    inverse = 1 / (power.lift + power.scaled)
-    slope = power.scaled * (1 + near * rate * (power.lift * inverse)) * inverse
-    return Point(jnp.where(x > bound, x, near * power.scaled * inverse), slope)
 
 
 def _bent(x: jax.Array, below: float, above: float) -> Point:

@@ -1,4 +1,4 @@
-"""Arrays of more than 2**32 elements."""
+"""Arrays of more than 2**32 elements, and what XLA makes of a large lowering."""
 
 import functools
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops
+from jax_ops.activations.formulas import NAMES
 from tests.helpers import assert_close, normal, with_gradients
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
@@ -44,3 +45,11 @@ def test_long_sums_stay_accurate():
 
     row = normal(0, (64,), "bfloat16")
     assert_close(sums(row), (ROWS * np.float64(row) ** 2, ROWS * np.float64(row)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_lowering_stores_nothing_between_its_steps(name):
+    x = jax.ShapeDtypeStruct((32, 304, 304, 64), "bfloat16")
+    scale = jax.ShapeDtypeStruct((64,), "float32")
+    op = jax.jit(lambda *a: jax_ops.scale_bias_activation(*a, name, implementation="xla"))
+    assert op.lower(x, scale, scale).compile().memory_analysis().temp_size_in_bytes < 2**20

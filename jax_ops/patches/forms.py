@@ -46,14 +46,11 @@ def _columns(p: Problem) -> jax.Array:
     if p.wanted != IMAGE and not plain:
         arrays = arrays._replace(image=kernels.im2col(p.patches, image))
     given = [place for place in range(3) if place != p.wanted]
-    # XLA turns a thin product into plain multiplications, which it rounds to the result's dtype.
-    thin = any(isinstance(n, int) and n < 16 for n in (size["r"], size["k"] * size["c"], size["o"]))
-    wide = thin or (p.wanted == IMAGE and window.overlaps)
     product = jnp.einsum(
         f"{axes[given[0]]},{axes[given[1]]}->{axes[p.wanted]}",
         *(arrays[place].reshape([size[axis] for axis in axes[place]]) for place in given),
         precision=p.precision,
-        preferred_element_type=checks.compute_dtype(*p.given) if wide else p.result.dtype,
+        preferred_element_type=p.product_dtype,
     )
     if p.wanted == IMAGE and not plain:
         patches = product.reshape(*features.shape[:-1], window.taps * image.shape[-1])

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._core import checks
 from jax_ops.patches.problem import FEATURES, IMAGE, Form, Problem, Trio, same
 
 COLUMN_BYTES = 256 * 2**20
 
 
 def _column_bytes(p: Problem) -> int:
-    dtype = checks.compute_dtype(*p.given) if p.wanted == IMAGE else p.given[0].dtype
+    dtype = p.product_dtype if p.wanted == IMAGE else p.given[0].dtype
     positions = math.prod(p.arrays.features.shape[:-1])
     return positions * p.window.taps * p.arrays.image.shape[-1] * dtype.itemsize
 

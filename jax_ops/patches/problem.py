@@ -8,13 +8,15 @@ A convolution ties three arrays together, and each pass makes one of them from t
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jax_ops._core import sharding
+from jax_ops._core import checks, sharding
 from jax_ops._core.windows import Window
 from jax_ops.patches.options import Patches
 
@@ -56,6 +58,16 @@ class Problem:
     @property
     def patches(self) -> Patches:
         return Patches(self.window, self.arrays.image.shape[1:-1])
+
+    @property
+    def product_dtype(self) -> np.dtype:
+        """That of the pass as a matrix product. It is wide if `col2im` goes on to sum it."""
+        (*positions, _), (*patch, outputs) = self.arrays.features.shape, self.arrays.kernel.shape
+        sizes = math.prod(positions), math.prod(patch), outputs // self.groups
+        # XLA turns a thin product into plain multiplications, which it rounds to their dtype.
+        thin = any(isinstance(n, int) and n < 16 for n in sizes)
+        wide = thin or (self.wanted == IMAGE and self.window.overlaps)
+        return checks.compute_dtype(*self.given) if wide else self.result.dtype
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return sharding.vary_like([jnp.zeros(shape, dtype)], self.given)[0]

@@ -82,6 +82,14 @@ def test_columns_stay_within_their_bound(name, shape, as_if_built):
     assert pieces.COLUMN_BYTES / 4 < 4 * largest <= pieces.COLUMN_BYTES
 
 
+@pytest.mark.parametrize(("size", "channels", "cut"), [(2, 64, False), (4, 16, True)])
+def test_columns_count_as_float32_only_if_they_are_summed(size, channels, cut, as_if_built):
+    x = jax.ShapeDtypeStruct((2, 512, 512, 32), "bfloat16")  # Its columns hold 2**27 values.
+    kernel = jax.ShapeDtypeStruct((size, size, channels, 32), "bfloat16")
+    op = functools.partial(jax_ops.conv_transpose, stride=2, implementation="cuda")
+    assert ("stablehlo.while" in lowered_text(op, x, kernel)) == cut
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("lengths", [(3, 1), (1, 3)])

@@ -203,16 +203,22 @@ def _gather(row: Row, stacked: bool, features: jax.Array, boxes: jax.Array) -> j
             yield pixel, 1 - (at - pixel)
             yield jnp.minimum(pixel + 1, size - 1), at - pixel
 
-    # Rows of the table are the values that one bin reads at one pixel.
-    features, bins = jnp.moveaxis(features, row.axis, -1), BINS**2 if sensitive else 1
-    outputs, image = row.channels // bins, jnp.arange(row.images)[:, None, None, None]
-    table = features.reshape(-1, outputs, bins).swapaxes(1, 2).reshape(-1, outputs)
+    bins, plane = BINS**2 if sensitive else 1, math.prod(row.size)
+    outputs, own = row.channels // bins, jnp.arange(BINS**2).reshape(BINS, BINS) % bins
+    # Planes can be read as they lie. Else a row of the table is what one bin reads at one pixel.
+    in_place = row.axis == 1 and not stacked
+    regrouped = jnp.moveaxis(features, row.axis, -1).reshape(-1, outputs, bins).swapaxes(1, 2)
+    table = features.ravel() if in_place else regrouped.reshape(-1, outputs)
+    image = jnp.arange(row.images)[:, None, None, None]
 
     def term(y: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
-        pixel = (image * row.size[0] + y[..., :, None]) * row.size[1] + x[..., None, :]
-        index = pixel * bins + jnp.arange(BINS**2).reshape(BINS, BINS) % bins
+        pixel = y[..., :, None] * row.size[1] + x[..., None, :]
+        index = (image * plane + pixel) * bins + own
+        if in_place:
+            channel = jnp.arange(outputs)[:, None, None] * bins + own
+            index = (image * row.channels * plane + pixel)[:, :, None] + channel * plane
         values = table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return values * weight[..., None]
+        return values * jnp.expand_dims(weight, 2 if in_place else -1)
 
     terms = [
         (y, x, u[..., :, None] * v[..., None, :] / n**2)
@@ -222,4 +228,4 @@ def _gather(row: Row, stacked: bool, features: jax.Array, boxes: jax.Array) -> j
         y = jax.vmap(term)(*map(jnp.stack, zip(*terms, strict=True))).sum(0)
     else:
         y = functools.reduce(jnp.add, itertools.starmap(term, terms))
-    return y if row.axis == -1 else jnp.moveaxis(y, -1, 2)
+    return y if row.axis == -1 or in_place else jnp.moveaxis(y, -1, 2)

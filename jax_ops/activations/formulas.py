@@ -143,7 +143,7 @@ class _Formulas(NamedTuple):
         return Point(jnp.where(x > bound, x, near * power.scaled * inverse), slope)
 
     def inverse(self, t: jax.Array) -> jax.Array:
-        """A root takes fewer instructions, but is too rough for a slope that crosses zero."""
+        """A root takes fewer instructions. Slopes, of which some cross zero, keep the division."""
         return lax.rsqrt(t) ** 2 if self.itemsize == 2 and self.variant == 0 else 1 / t
 
     def power(self, t: jax.Array) -> _Power:

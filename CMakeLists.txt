@@ -40,7 +40,7 @@ execute_process(
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/*.cc ffi/*.cu)
 nanobind_add_module(_ffi STABLE_ABI NOMINSIZE ${sources})
-target_include_directories(_ffi PRIVATE ffi)
+target_include_directories(_ffi PRIVATE ffi jax_ops/include)
 target_include_directories(_ffi SYSTEM PRIVATE "${JAXLIB_DIR}/include"
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_ffi PRIVATE

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+ROOT = Path(__file__).parents[1]
 # Errors are measured against the largest expected magnitude. A half type rounds once.
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2**-10, "bfloat16": 2**-7}
 
@@ -74,7 +75,8 @@ def kernel_calls(function, *args, platform="cuda"):
 def native_library(name):
     """Compiles and loads a C++ file of this folder."""
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name(name), Path(folder, name).with_suffix(".so")
+        source, library = ROOT / "tests" / name, Path(folder, "library.so")
         flags = ["-std=c++17", "-shared", "-fPIC", "-isystem", jax.ffi.include_dir()]
+        flags += ["-I", ROOT / "ffi", "-I", ROOT / "jax_ops" / "include"]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
         return ctypes.CDLL(str(library))

@@ -1,4 +1,4 @@
-"""Runs the kernels behind spy.cc, which fills their results and scratch space with NaN first."""
+"""Runs the kernels behind spy.cc, which can poison their results and misalign their buffers."""
 
 import contextlib
 import ctypes
@@ -11,6 +11,9 @@ from jax_ops._core import extension
 from tests.helpers import native_library
 
 PREFIX = "spied_"
+EVERY_BUFFER = 2**31 - 1
+# So many leading operands are tables of boxes that the op makes itself, and never a user's slice.
+TABLES = {"roi_forward": 3, "roi_backward": 4}
 _in_use = jax.make_user_context(False)  # Keeps spied and plain calls apart in `jit`'s caches.
 
 
@@ -22,7 +25,7 @@ def _library():
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     for slot, (name, capsule) in enumerate(extension.MODULE.handlers().items()):
-        spy = library.wrap(slot, ctypes.c_void_p(address_in(capsule, None)))
+        spy = library.wrap(slot, ctypes.c_void_p(address_in(capsule, None)), TABLES.get(name, 0))
         handler = jax.ffi.pycapsule(ctypes.c_void_p(spy))
         jax.ffi.register_ffi_target(PREFIX + name, handler, platform="CUDA")
     return library
@@ -31,6 +34,25 @@ def _library():
 def captures():
     """How many calls of a handler went into a CUDA graph."""
     return _library().captures()
+
+
+def stop_poisoning():
+    """For compute-sanitizer, which has to see what nothing wrote."""
+    _library().poison(False)
+
+
+def misaligned(program, arrays, buffers):
+    """Runs a spied program that has no CUDA graphs, with the buffers of a bit mask moved.
+
+    Returns None if no call has such a buffer.
+    """
+    before = _library().moves()
+    _library().misalign(buffers)
+    try:
+        results = jax.block_until_ready(program(*arrays))
+    finally:
+        _library().misalign(0)
+    return results if _library().moves() > before else None
 
 
 @contextlib.contextmanager

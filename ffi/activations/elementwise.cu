@@ -2,7 +2,7 @@
 // packs of them. Where packs are not whole or not aligned, the threads take single values in turn.
 
 #include "activations/formulas.cuh"
-#include "common/launch.cuh"
+#include "jax_ops/launch.cuh"
 
 namespace jax_ops::activations {
 namespace {
@@ -22,7 +22,7 @@ class Share {
   __device__ __forceinline__ Share(const Elementwise<T>& p, const Radix& runs)
       : p_(p), runs_(runs), first_(int64_t{blockIdx.x} * (kThreads * kValues)) {
     left_ = min(p.runs * p.length - first_, int64_t{kThreads * kValues});
-    packed_ = left_ == kThreads * kValues && (p.gap == 0 || p.length % N == 0);
+    packed_ = left_ == kThreads * kValues && p.packed;
   }
 
   template <bool kGaps>
@@ -103,13 +103,15 @@ void run(const Elementwise<T>& p, cudaStream_t stream) {
 }  // namespace
 
 template <typename T>
-void elementwise(const Elementwise<T>& p, cudaStream_t stream) {
+void elementwise(Elementwise<T> p, cudaStream_t stream) {
+  p.packed = (p.gap == 0 || p.length % kPack<T> == 0) &&
+             aligned_to(16, p.a, p.b, p.cotangent, p.result, p.d_a, p.d_b);
   const auto function = p.b ? (p.cotangent ? run<T, true, true> : run<T, true, false>)
                             : (p.cotangent ? run<T, false, true> : run<T, false, false>);
   function(p, stream);
 }
 
-#define INSTANTIATE(T) template void elementwise(const Elementwise<T>&, cudaStream_t);
+#define INSTANTIATE(T) template void elementwise(Elementwise<T>, cudaStream_t);
 JAX_OPS_EACH_FLOAT(INSTANTIATE)
 
 }  // namespace jax_ops::activations

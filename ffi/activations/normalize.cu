@@ -25,7 +25,7 @@ struct ReluShares : Base {
 
   Normalization options;
 
-  __device__ void add(State& state, const Row&, Batch, Values& values) const {
+  __device__ void add(State& state, const Row&, Fragment, Values& values) const {
     State fresh;
     for (int i = 0; i < kPack<T>; ++i) {
       if (values[0][i] <= 0) continue;
@@ -40,7 +40,7 @@ struct ReluShares : Base {
     row.share = inverse < 1 ? kShrink : 1, row.factor = inverse * (inverse < 1 ? 1 : kShrink);
     row.mean = state.dot * inverse;
   }
-  __device__ void map(const Row& row, Batch, Values& values) const {
+  __device__ void map(const Row& row, Fragment, Values& values) const {
     for (int i = 0; i < kPack<T>; ++i) {
       const Real x = values[0][i], g = values[kCount - 1][i];
       const Real y = (x <= 0 ? 0 : x) * row.share * row.factor;
@@ -61,69 +61,70 @@ struct ExpShares : Base {
 
   // Relative to the maximum: the sums of the powers and of g times them, and how many reach it.
   struct State {
-    Real top = kLowest<Real>, sum = 0, dot = 0, ties = 0;
+    Real row_max = kLowest<Real>, sum = 0, dot = 0, ties = 0;
 
     __device__ void merge(const State& other) {
-      const Real ratio = quick_exp(-fabs(top - other.top));
-      const Real own = top < other.top ? ratio : 1, its = top < other.top ? 1 : ratio;
+      const Real ratio = quick_exp(-fabs(row_max - other.row_max));
+      const Real own = row_max < other.row_max ? ratio : 1,
+                 its = row_max < other.row_max ? 1 : ratio;
       sum = sum * own + other.sum * its, dot = dot * own + other.dot * its;
-      ties = (top >= other.top ? ties : 0) + (top <= other.top ? other.ties : 0);
-      top = fmax(top, other.top);
+      ties = (row_max >= other.row_max ? ties : 0) + (row_max <= other.row_max ? other.ties : 0);
+      row_max = fmax(row_max, other.row_max);
     }
   };
 
   Normalization options;
 
-  __device__ void add(State& state, const Row&, Batch, Values& values) const {
+  __device__ void add(State& state, const Row&, Fragment, Values& values) const {
     State fresh;
-    for (Real x : values[0]) fresh.top = fmax(fresh.top, x);
+    for (Real x : values[0]) fresh.row_max = fmax(fresh.row_max, x);
     for (int i = 0; i < kPack<T>; ++i) {
-      const Real x = values[0][i], power = quick_exp(x - fresh.top);
+      const Real x = values[0][i], power = quick_exp(x - fresh.row_max);
       fresh.sum += power;
       if (kCount == 2 && x != kFiller) fresh.dot += power * values[kCount - 1][i];
-      if (kCount == 2) fresh.ties += x == fresh.top;
+      if (kCount == 2) fresh.ties += x == fresh.row_max;
     }
     state.merge(fresh);
   }
-  // Without subtract_max, both sides of the quotient are divided by exp(max(top, 0)).
+  // Without subtract_max, both sides of the quotient are divided by exp(max(row_max, 0)).
   __device__ void close(Row& row, const State& state, bool) const {
-    row.top = options.subtract_max ? state.top : fmax(state.top, Real{0});
-    const Real ratio = exp(-fabs(options.subtract_max ? 0 : state.top));
-    const Real weight = state.top < 0 ? ratio : 1,
-               epsilon = Real(kEpsilon) * (state.top < 0 ? 1 : ratio);
+    row.row_max = options.subtract_max ? state.row_max : fmax(state.row_max, Real{0});
+    const Real ratio = exp(-fabs(options.subtract_max ? 0 : state.row_max));
+    const Real weight = state.row_max < 0 ? ratio : 1,
+               epsilon = Real(kEpsilon) * (state.row_max < 0 ? 1 : ratio);
     row.factor = 1 / (epsilon + state.sum * weight);
     row.mean = state.dot * weight * row.factor;
     row.share = options.subtract_max ? row.mean * epsilon * row.factor / state.ties : 0;
   }
-  __device__ void map(const Row& row, Batch, Values& values) const {
+  __device__ void map(const Row& row, Fragment, Values& values) const {
     for (int i = 0; i < kPack<T>; ++i) {
       const Real x = values[0][i], g = values[kCount - 1][i];
-      const Real y = exp_for<T>(x - row.top) * row.factor;
+      const Real y = exp_for<T>(x - row.row_max) * row.factor;
       values[0][i] = kCount == 1       ? y
                      : options.darknet ? g * y * (1 - y)
-                                       : y * (g - row.mean) - (x == row.top ? row.share : 0);
+                                       : y * (g - row.mean) - (x == row.row_max ? row.share : 0);
     }
   }
 };
 
 template <typename T, int kCount>
-void run(const RowMap<T, kCount>& arrays, Normalization options, const Tiling& tiling,
+void run(const RowMap<T, kCount>& arrays, Normalization options, const Rows& rows,
          cudaStream_t stream) {
-  if (options.softmax) return run_rows(ExpShares<T, kCount>{arrays, options}, tiling, stream);
-  run_rows(ReluShares<T, kCount>{arrays, options}, tiling, stream);
+  if (options.softmax) return run_rows(ExpShares<T, kCount>{arrays, options}, rows, stream);
+  run_rows(ReluShares<T, kCount>{arrays, options}, rows, stream);
 }
 
 }  // namespace
 
 template <typename T>
-void normalize(const Tiling& tiling, Normalization options, const T* x, const T* cotangent,
-               T* result, cudaStream_t stream) {
-  if (cotangent) return run(RowMap<T, 2>{{x, cotangent}, result}, options, tiling, stream);
-  run(RowMap<T, 1>{{x}, result}, options, tiling, stream);
+void normalize(const Rows& rows, Normalization options, const T* x, const T* cotangent, T* result,
+               cudaStream_t stream) {
+  if (cotangent) return run(RowMap<T, 2>{{x, cotangent}, result}, options, rows, stream);
+  run(RowMap<T, 1>{{x}, result}, options, rows, stream);
 }
 
 #define INSTANTIATE(T) \
-  template void normalize(const Tiling&, Normalization, const T*, const T*, T*, cudaStream_t);
+  template void normalize(const Rows&, Normalization, const T*, const T*, T*, cudaStream_t);
 JAX_OPS_EACH_FLOAT(INSTANTIATE)
 
 }  // namespace jax_ops::activations

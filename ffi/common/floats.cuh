@@ -1,9 +1,10 @@
 // Arithmetic on the four floating types, and their accesses of 16 bytes.
 #pragma once
 
+#include <cstring>
 #include <cuda/std/limits>
 
-#include "common/floats.h"
+#include "jax_ops/floats.h"
 
 namespace jax_ops {
 
@@ -19,6 +20,27 @@ template <typename T, int V>
 struct alignas(sizeof(T) * V > 16 ? 16 : sizeof(T) * V) Vector {
   T at[V];
 };
+
+// As in C++20. CUDA's own library has it only from 12.8 on.
+template <typename To, typename From>
+__device__ __forceinline__ To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// The lesser of two numbers, or unlike with `fmin` NaN if either is.
+template <typename Real>
+__device__ __forceinline__ Real min_or_nan(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Real) == 4) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return b < a || isnan(b) ? b : a;
+}
 
 // In float32 the hardware's exponential, whose relative error is about (2 + |x|) * 2**-23. That
 // suits half types, and sums whose largest term is exp(0).

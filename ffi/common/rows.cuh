@@ -1,6 +1,6 @@
 // Runs a program that reduces each row and then maps it, and reads the row only once.
 //
-// A block owns a tile in shared memory, and a team of its threads owns a row of the tile. A longer
+// A block owns a tile in shared memory, and some of its threads own each row of the tile. A longer
 // row is split into parts, whose blocks exchange their states through the L2 cache while they hold
 // their tiles. Unlike Hopper's clusters that works on any card and for more than 16 blocks, and
 // it measured as fast or faster.
@@ -10,43 +10,56 @@
 //   State, with merge(other)                    What a reduction yields. `State{}` is neutral.
 //   Row open(row, offset)                       Loads what it needs, and the `limit` of classes.
 //   pick(state, row, tile, row in tile)         Called once for each part of a row.
-//   add(state, row, batch, values)
+//   add(state, row, fragment, values)
 //   close(row, state, report)                   Given the whole row's state. One thread reports.
-//   map(row, batch, values)                     Leaves the results in `values[0]`.
+//   map(row, fragment, values)                     Leaves the results in `values[0]`.
 #pragma once
+
+#include <cub/util_ptx.cuh>
 
 #include "common/tile.cuh"
 
 namespace jax_ops {
 
 // The state of an exponential sum: the largest value so far, and the sum relative to it.
+//
+// The largest value's own term, which is 1, stays out of the sum. Beside it the others would be
+// rounded away, and they are all there is to the log-probability of a class that dominates.
 template <typename T>
 struct ExpSum {
   using Real = Compute<T>;
 
-  Real top = kLowest<Real>;  // Never -inf, so that a masked class is `exp(-inf)` and not NaN.
-  Real sum = 0;
+  Real row_max = kLowest<Real>;  // Never -inf, so that a masked class is `exp(-inf)` and not NaN.
+  Real rest = 0;                 // While `row_max` is the lowest number, no term is left out.
 
   template <int N>
   __device__ __forceinline__ void add(const Real (&x)[N]) {
-    Real higher = top, fresh = 0;
+    Real higher = row_max, beaten[N], fresh = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) higher = fmax(higher, x[i]);
+    for (int i = 0; i < N; ++i) beaten[i] = min_or_nan(higher, x[i]), higher = fmax(higher, x[i]);
 #pragma unroll
-    for (int i = 0; i < N; ++i) fresh += quick_exp(x[i] - higher);
-    sum = sum * quick_exp(top - higher) + fresh;
-    top = higher;
+    for (int i = 0; i < N; ++i) fresh += quick_exp(beaten[i] - higher);
+    rest = rest * quick_exp(row_max - higher) + fresh;
+    row_max = higher;
   }
 
   __device__ __forceinline__ void merge(const ExpSum& other) {
-    const Real ratio = quick_exp(-fabs(top - other.top));
-    sum = top < other.top ? sum * ratio + other.sum : other.sum * ratio + sum;
-    top = fmax(top, other.top);
+    const bool rises = row_max < other.row_max;
+    const Real lower = fmin(row_max, other.row_max), its_rest = rises ? rest : other.rest;
+    row_max = fmax(row_max, other.row_max);
+    rest = (rises ? other.rest : rest) +
+           (its_rest + (lower > kLowest<Real> ? 1 : 0)) * quick_exp(lower - row_max);
   }
 
-  // Both are 0 if all classes are masked.
-  __device__ __forceinline__ Real inverse() const { return sum == 0 ? 0 : 1 / sum; }
-  __device__ __forceinline__ Real logarithm() const { return sum == 0 ? 0 : log(sum); }
+  // Whether all classes are masked. Then the next two are 0.
+  __device__ __forceinline__ bool empty() const { return less_one() == -1; }
+  __device__ __forceinline__ Real inverse() const { return empty() ? 0 : 1 / (1 + less_one()); }
+  __device__ __forceinline__ Real logarithm() const { return empty() ? 0 : log1p(less_one()); }
+
+ private:
+  __device__ __forceinline__ Real less_one() const {
+    return row_max == kInfinity<Real> ? kNan<Real> : row_max > kLowest<Real> ? rest : rest - 1;
+  }
 };
 
 // The base of a program that maps whole rows of `kCount` arrays, and needs nothing else.
@@ -59,7 +72,7 @@ struct RowMap {
 
   struct Row {
     static constexpr int limit = INT_MAX;
-    Real top, factor, mean, share;  // What a program does not use costs nothing.
+    Real row_max, factor, mean, share;  // What a program does not use costs nothing.
   };
 
   const T* inputs[kCount];
@@ -74,26 +87,13 @@ struct RowMap {
 
 namespace rows_detail {
 
-template <typename State, typename Change>
-__device__ __forceinline__ State by_words(Change change) {
-  int words[sizeof(State) / 4];
-#pragma unroll
-  for (int i = 0; i < sizeof(State) / 4; ++i) words[i] = change(i);
-  State state;
-  memcpy(&state, words, sizeof state);
-  return state;
-}
-
-// Gives each thread its team's state. All threads of the block must call it.
+// Gives each thread its row's state. All threads of the block must call it.
 template <typename Program, typename State>
-__device__ __forceinline__ State merge_team(const Layout& l, State state) {
-  const int end = l.team << l.member_shift;
-  int apart = 1 << l.member_shift;
+__device__ __forceinline__ State merge_row(const Layout& l, State state) {
+  const int end = l.row_threads << l.rank_shift;
+  int apart = 1 << l.rank_shift;
   for (; apart < min(end, kWarp); apart *= 2) {
-    int words[sizeof(State) / 4];
-    memcpy(words, &state, sizeof state);
-    state.merge(
-        by_words<State>([&](int i) { return __shfl_xor_sync(kAllLanes, words[i], apart); }));
+    state.merge(cub::ShuffleIndex<kWarp>(state, (threadIdx.x ^ apart) % kWarp, kAllLanes));
   }
   if (apart >= end) return state;
   auto* states =
@@ -118,7 +118,7 @@ __device__ __forceinline__ void await_tile() {
   __syncthreads();
 }
 
-// A team without a row stands in for the last one, and writes nothing.
+// Threads without a row stand in for the last one, and write nothing.
 template <typename Program, typename T>
 __device__ __forceinline__ auto open(const Program& program, const Tile<T>& tile, int r) {
   r = min(r, tile.rows - 1);
@@ -131,10 +131,10 @@ __device__ __forceinline__ auto reduce(const Program& program, const Layout& l, 
   typename Program::State state;
   tile.template sweep<Program::kInputs, false>(
       r, row.limit, Program::kFiller,
-      [&](Batch batch, auto& values) { program.add(state, row, batch, values); });
-  if (r < tile.rows && l.member() == 0) program.pick(state, row, tile, r);
+      [&](Fragment fragment, auto& values) { program.add(state, row, fragment, values); });
+  if (r < tile.rows && l.rank_in_row() == 0) program.pick(state, row, tile, r);
   __syncwarp();
-  return merge_team<Program>(l, state);
+  return merge_row<Program>(l, state);
 }
 
 template <typename Program, typename T, typename Row>
@@ -142,7 +142,7 @@ __device__ __forceinline__ void map(const Program& program, const Tile<T>& tile,
                                     const Row& row) {
   tile.template sweep<Program::kInputs, true>(
       r, row.limit, Program::kFiller,
-      [&](Batch batch, auto& values) { program.map(row, batch, values); });
+      [&](Fragment fragment, auto& values) { program.map(row, fragment, values); });
 }
 
 template <typename Program>
@@ -150,14 +150,14 @@ __global__ void __launch_bounds__(kMaxRowThreads, Program::kBlocks)
     whole_kernel(const __grid_constant__ Program program, const __grid_constant__ Layout l) {
   const Tile<typename Program::T> tile(l, blockIdx.x, 0);
   fetch(program, tile);
-  auto next = open(program, tile, l.team_index());
+  auto next = open(program, tile, l.own_row());
   await_tile();
 #pragma unroll 1
-  for (int first = 0; first < tile.rows; first += l.teams()) {
-    const int r = first + l.team_index();
+  for (int first = 0; first < tile.rows; first += l.rows_at_once()) {
+    const int r = first + l.own_row();
     auto row = next;
-    if (first + l.teams() < tile.rows) next = open(program, tile, r + l.teams());
-    program.close(row, reduce(program, l, tile, r, row), r < tile.rows && l.member() == 0);
+    if (first + l.rows_at_once() < tile.rows) next = open(program, tile, r + l.rows_at_once());
+    program.close(row, reduce(program, l, tile, r, row), r < tile.rows && l.rank_in_row() == 0);
     if (program.output()) map(program, tile, r, row);
   }
   if (program.output()) tile.flush(program.output());
@@ -184,32 +184,34 @@ __device__ __forceinline__ void publish(State* to, const State& state) {
 template <typename State>
 __device__ __forceinline__ bool receive(const State* from, long long deadline, State& state) {
   bool arrived;
+  int words[sizeof(State) / 4];
   do {
     arrived = true;
-    state = by_words<State>([&](int i) {
-      const int word = reinterpret_cast<const volatile int*>(from)[i];
-      arrived &= word != kAbsent;
-      return word;
-    });
+#pragma unroll
+    for (int i = 0; i < sizeof(State) / 4; ++i) {
+      words[i] = reinterpret_cast<const volatile int*>(from)[i];
+      arrived &= words[i] != kAbsent;
+    }
   } while (!arrived && clock64() < deadline);
+  memcpy(&state, words, sizeof state);
   return arrived;
 }
 
-// `states` is (tiles, width, parts + 1). The last part holds the merged state.
+// `states` is (outer, inner, parts + 1). The last part holds the merged state.
 template <typename Program, typename State = typename Program::State>
 __global__ void __launch_bounds__(kMaxRowThreads, Program::kBlocks)
     split_kernel(const __grid_constant__ Program program, const __grid_constant__ Layout l,
                  State* states, Step step) {
   using Part = Tile<typename Program::T>;
   unsigned index = blockIdx.x;
-  const int own = step == Step::kMerge ? 0 : take_digit(index, l.parts), r = l.team_index();
+  const int own = step == Step::kMerge ? 0 : take_digit(index, l.parts), r = l.own_row();
   const Part tile(l, index, own);
   if (step != Step::kMerge) fetch(program, tile);
   for (int slot = 0; step == Step::kAll && slot < Program::kInputs; ++slot)
     tile.prefetch(program.input(slot));
   auto row = open(program, tile, r);
-  const bool leader = r < tile.rows && l.member() == 0;
-  states += (int64_t{index} * l.width + min(r, tile.rows - 1)) * (l.parts + 1);
+  const bool leader = r < tile.rows && l.rank_in_row() == 0;
+  states += (tile.first_row + min(r, tile.rows - 1)) * (l.parts + 1);
 
   State state;
   if (step == Step::kMap) {
@@ -225,10 +227,10 @@ __global__ void __launch_bounds__(kMaxRowThreads, Program::kBlocks)
         if (leader) publish(states + part.index, state);
         if (step == Step::kReduce) return;
       }
-      const long long deadline = clock64() + (part.index == own ? l.patience : 0);
+      const long long deadline = clock64() + (part.index == own ? l.timeout : 0);
       bool done = true;
       state = {};
-      for (int other = l.member(); other < l.parts; other += l.team) {
+      for (int other = l.rank_in_row(); other < l.parts; other += l.row_threads) {
         State its;
         done &= receive(states + other, deadline, its);
         state.merge(its);
@@ -238,7 +240,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, Program::kBlocks)
       part = Part(l, index, done ? own : (part.index + 1) % l.parts);
       fetch(program, part);
     }
-    state = merge_team<Program>(l, state);
+    state = merge_row<Program>(l, state);
   }
   program.close(row, state, leader && own == 0 && step != Step::kMap);
   if (step == Step::kMerge) {
@@ -252,33 +254,32 @@ __global__ void __launch_bounds__(kMaxRowThreads, Program::kBlocks)
 }  // namespace rows_detail
 
 template <typename Program>
-void run_rows(const Program& program, const Tiling& tiling, cudaStream_t stream) {
+void run_rows(const Program& program, const Rows& rows, cudaStream_t stream) {
   using namespace rows_detail;
   using T = typename Program::T;
   using State = typename Program::State;
-  if (tiling.outer == 0 || tiling.inner == 0) return;
-  const Layout l(tiling, kPack<T>);
-  const bool across_warps = l.team > 1 && l.team << l.member_shift > kWarp;
-  const size_t bytes =
-      Program::kInputs * l.size * sizeof(T) + (across_warps ? l.threads * sizeof(State) : 0);
+  if (rows.outer == 0 || rows.inner == 0) return;
+  const bool writes = program.output();
+  Layout l(rows, {sizeof(T), Program::kInputs, sizeof(State), writes}, shared_limit());
+  const size_t bytes = l.shared_bytes;
   if (l.parts == 1)
     return launch(whole_kernel<Program>, l.tiles, l.threads, bytes, stream, program, l);
 
-  const int64_t state_bytes = l.tiles * l.width * (l.parts + 1) * sizeof(State);
-  require(l.width * l.team <= l.threads, "a tile of split rows needs a team for each row");
-  require(state_bytes <= l.scratch_bytes, "the scratch buffer is too small");
+  // From about a third of the L2 cache on, lines would leave it before their use.
+  l.ahead = device_attribute(cudaDevAttrL2CacheSize) / 25 * 3 / (sizeof(T) * Program::kInputs);
+  const int64_t state_bytes = l.outer * l.inner * (l.parts + 1) * sizeof(State);
   const auto kernel = split_kernel<Program>;
   const auto take = [&](Step step) {
     launch(kernel, l.tiles * (step == Step::kMerge ? 1 : l.parts), l.threads, bytes, stream,
            program, l, static_cast<State*>(l.scratch), step);
   };
-  if (program.output() && l.parts <= resident_blocks(kernel, l.threads, bytes) / 4) {
+  if (writes && l.parts <= resident_blocks(kernel, l.threads, bytes) / 4) {
     check(cudaMemsetAsync(l.scratch, kAbsent, state_bytes, stream));
     return take(Step::kAll);
   }
   take(Step::kReduce);
   take(Step::kMerge);
-  if (program.output()) take(Step::kMap);
+  if (writes) take(Step::kMap);
 }
 
 }  // namespace jax_ops

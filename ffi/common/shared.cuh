@@ -29,8 +29,12 @@ struct SharedPointer {
 };
 
 // Starts to copy one value of 4, 8 or 16 bytes. Unless `wanted`, it reads nothing and writes zeros.
+// Cards before Ampere have no such copy, and make a plain one.
 template <typename T>
 __device__ __forceinline__ void copy_async(T* to, const T* from, bool wanted = true) {
+#if __CUDA_ARCH__ < 800
+  *to = wanted ? *from : T{};
+#else
   const unsigned address = __cvta_generic_to_shared(to);
   const int bytes = wanted ? sizeof(T) : 0;
   if constexpr (sizeof(T) == 16) {
@@ -42,9 +46,14 @@ __device__ __forceinline__ void copy_async(T* to, const T* from, bool wanted = t
                  "n"(sizeof(T)), "r"(bytes)
                  : "memory");
   }
+#endif
 }
 
 // Waits for this thread's copies. Other threads see them after the next barrier.
-__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
 
 }  // namespace jax_ops

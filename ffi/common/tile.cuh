@@ -1,69 +1,20 @@
 // A tile of (outer, classes, inner) in shared memory, and a thread's share of one of its rows.
 //
 // A tile is a few runs of consecutive elements. Each lies in shared memory at the same offset from
-// a 16-byte boundary as in the array. So whole packs move whatever the shape, and only the stores
-// at the two ends of a run are narrower.
+// a 16-byte boundary as in an aligned array. So whole packs move whatever the shape, and only the
+// stores at the two ends of a run are narrower.
 #pragma once
 
 #include "common/floats.cuh"
-#include "common/launch.cuh"
 #include "common/shared.cuh"
 #include "common/tiling.h"
+#include "jax_ops/launch.cuh"
 
 namespace jax_ops {
 
-// What follows from a tiling for elements of one size.
-struct Layout : Tiling {
-  enum Runs { kOne, kPerSlab, kPerClass } runs;
-  int parts;
-  int64_t columns, tiles;  // Tiles along the inner axis, and in all, not counting parts.
-  int64_t stride;          // From one run to the next in the array,
-  int pitch;               // and in shared memory.
-  int packs;               // The most that a run touches.
-  int size;                // Elements of shared memory for one array.
-  int slab_pitch, class_pitch;
-  bool aligned;   // Every run is whole packs.
-  int lane_bits;  // Then two to the power of this many threads copy a run.
-  int team_bits;
-  int member_shift;  // A thread's place in its team is this bit of its index and those above.
-  bool packed;       // A thread reads neighbouring classes of its row, a pack at a time.
-  bool ragged;       // Then some rows start within a pack.
-  Divisor by_packs, by_width;
-
-  Layout(const Tiling& tiling, int pack) : Tiling(tiling) {
-    parts = ceil_div(classes, part);
-    columns = ceil_div(inner, width);
-    tiles = ceil_div(outer, slabs) * columns;
-    int count = 1, length = slabs * part * width;
-    runs = kOne, stride = 0, pitch = 0, slab_pitch = part * width, class_pitch = width;
-    if (width < inner) {
-      runs = kPerClass, stride = inner, count = part, length = width;
-    } else if (slabs > 1 && slab_pitch % (2 * pack) == 0 && (inner > 1 || team < 8)) {
-      // Without a gap, all rows would start in the same few banks.
-      runs = kPerSlab, stride = slab_pitch, count = slabs, length = slab_pitch;
-    }
-    aligned = runs != kOne && stride % pack == 0 && length % pack == 0;
-    packs = ceil_div(length, pack) + !aligned;
-    if (runs == kPerClass) class_pitch = pitch = packs * pack + stride % pack;
-    if (runs == kPerSlab) slab_pitch = pitch = length + pack;
-    size = (ceil_div((count - 1) * pitch, pack) + packs + 1) * pack;
-    lane_bits = std::min(ceil_log2(packs), ceil_log2(threads)), team_bits = ceil_log2(team);
-    member_shift = inner == 1 ? 0 : ceil_log2(threads / team);
-    packed = inner == 1 && (classes % pack == 0 || classes >= 16 * pack);
-    ragged = packed && (classes | part) % pack != 0;
-    by_packs = Divisor(packs), by_width = Divisor(width);
-  }
-
-  __device__ int member() const { return threadIdx.x >> member_shift & (team - 1); }
-  __device__ int teams() const { return threads >> team_bits; }
-  __device__ int team_index() const {
-    return inner == 1 ? threadIdx.x >> team_bits : threadIdx.x & (teams() - 1);
-  }
-};
-
 // A pack's worth of a row's classes: `first`, `first + step` and so on. Some may lie outside the
 // tile. These read as the program's filler, and are not written.
-struct Batch {
+struct Fragment {
   int first, step, begin, count;
 
   __device__ __forceinline__ int index(int i) const { return first + i * step; }
@@ -71,6 +22,45 @@ struct Batch {
     return static_cast<unsigned>(index(i) - begin) < static_cast<unsigned>(count);
   }
 };
+
+// Copies runs between shared memory and an array that starts off a 16-byte boundary, such as a
+// slice. The array still moves in whole packs, and shared memory takes their elements one by one.
+// It is out of line, so that it costs the kernels of aligned arrays no registers.
+template <bool kStore, typename T>
+__device__ __noinline__ void copy_unaligned(T* array, SharedPointer<T> cells, int runs, int length,
+                                            int64_t stride, int pitch) {
+  constexpr int N = kPack<T>, kUnroll = 4;
+  const unsigned packs = length / N + 2, count = runs * packs;
+#pragma unroll 1
+  for (unsigned first = threadIdx.x; first < count; first += kUnroll * blockDim.x) {
+    Vector<T, N> values[kUnroll];
+    int cell[kUnroll];  // Of a whole pack, or -1.
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      cell[u] = -1;
+      const unsigned pack = first + u * blockDim.x, run = pack / packs;
+      if (pack >= count) continue;
+      T* const start = array + run * stride;
+      const int at = (pack - run * packs) * N - reinterpret_cast<uintptr_t>(start) % 16 / sizeof(T);
+      if (at < 0 || at + N > length) {
+#pragma unroll 1
+        for (int i = max(at, 0); i < min(at + N, length); ++i) {
+          kStore ? start[i] = cells[run * pitch + i] : cells[run * pitch + i] = start[i];
+        }
+      } else if constexpr (kStore) {
+        for (int i = 0; i < N; ++i) values[u].at[i] = cells[run * pitch + at + i];
+        __stcs(reinterpret_cast<uint4*>(start + at), bit_cast<uint4>(values[u]));
+      } else {
+        values[u] = bit_cast<Vector<T, N>>(__ldg(reinterpret_cast<const uint4*>(start + at)));
+        cell[u] = run * pitch + at;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kUnroll * N; ++i) {
+      if (cell[i / N] >= 0) cells[cell[i / N] + i % N] = values[i / N].at[i % N];
+    }
+  }
+}
 
 template <typename T>
 class Tile {
@@ -101,6 +91,7 @@ class Tile {
 
   // Starts to copy an array into slot `slot` of shared memory.
   __device__ __forceinline__ void fetch(const T* array, int slot) const {
+    if (!aligned_to(16, array)) return move_unaligned<false>(const_cast<T*>(array), slot);
     const auto copy = [](const T* at, T* cell) {
       copy_async(reinterpret_cast<uint4*>(cell), reinterpret_cast<const uint4*>(at));
     };
@@ -128,6 +119,7 @@ class Tile {
   // Copies slot 0 to an array, after all threads' sweeps.
   __device__ __forceinline__ void flush(T* array) const {
     __syncthreads();
+    if (!aligned_to(16, array)) return move_unaligned<true>(array, 0);
     for_each_pack(
         array, cells(0),
         [&](T* at, T* cell) {
@@ -152,22 +144,24 @@ class Tile {
     return cells(0)[start(row) + (index - first_class) * layout_->class_pitch];
   }
 
-  // Calls visit(batch, values) on this thread's share of a row. `values` has a pack for each slot,
-  // with `filler` for classes from `limit` on. With kWrite, the first pack then replaces slot 0.
+  // Calls visit(fragment, values) on this thread's share of a row. `values` has a pack for each
+  // slot, with `filler` for classes from `limit` on. With kWrite, the first pack then replaces slot
+  // 0.
   template <int kSlots, bool kWrite, typename Visit>
   __device__ __forceinline__ void sweep(int row, int limit, Real filler, Visit visit) const {
     if (row >= rows) return;
-    const int begin = start(row), step = layout_->packed ? 1 : layout_->team,
-              advance = layout_->team * N;
+    const int begin = start(row), step = layout_->packed ? 1 : layout_->row_threads,
+              advance = layout_->row_threads * N;
     const int apart = step * layout_->class_pitch * sizeof(T),
               slot_bytes = layout_->size * sizeof(T);
     const int readable = max(min(limit, first_class + classes), first_class) - first_class;
     const int last_whole = readable - 1 - (N - 1) * step;
-    int k = layout_->packed ? layout_->member() * N - (begin & (N - 1)) : layout_->member();
+    int k =
+        layout_->packed ? layout_->rank_in_row() * N - (begin & (N - 1)) : layout_->rank_in_row();
     SharedPointer<T> at(cells(0) + begin + k * layout_->class_pitch);
 
     const auto take = [&](auto packed, auto whole) {
-      const Batch batch{first_class + k, packed ? 1 : step, first_class, classes};
+      const Fragment fragment{first_class + k, packed ? 1 : step, first_class, classes};
       Real values[kSlots][N];
 #pragma unroll
       for (int s = 0; s < kSlots; ++s) {
@@ -181,13 +175,13 @@ class Tile {
           }
         }
       }
-      visit(batch, values);
+      visit(fragment, values);
       if constexpr (kWrite && packed) {
         store_pack(&at[0], values[0]);
       } else if constexpr (kWrite) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          if (whole || batch.holds(i)) at.at_byte(i * apart) = T(values[0][i]);
+          if (whole || fragment.holds(i)) at.at_byte(i * apart) = T(values[0][i]);
         }
       }
       k += advance, at.address += advance * layout_->class_pitch * sizeof(T);
@@ -217,6 +211,12 @@ class Tile {
   __device__ __forceinline__ int start(int row) const {
     const int slab = layout_->by_width.quotient(row);
     return shift() + slab * layout_->slab_pitch + (row - slab * layout_->width);
+  }
+
+  template <bool kStore>
+  __device__ __forceinline__ void move_unaligned(T* array, int slot) const {
+    copy_unaligned<kStore>(array + origin_, SharedPointer<T>(cells(slot) + shift()), runs_, length_,
+                           layout_->stride, layout_->pitch);
   }
 
   // Calls whole(pack in the array, pack in shared memory) for the packs within the runs, and

@@ -1,7 +1,7 @@
 // The geometry of a sliding window over one zero-padded, row-major plane.
 #pragma once
 
-#include "common/numbers.h"
+#include "jax_ops/numbers.h"
 
 namespace jax_ops {
 

@@ -6,9 +6,9 @@ namespace jax_ops::hinge {
 template <typename Real>
 void backward(const Problem<Real>& p, Gradients<Real> d, bool deterministic, cudaStream_t stream) {
   const auto plan = p.empty() ? std::nullopt : tiled_backward::make_plan(p);
-  d.x.expect_terms(p.fan_out * p.window.overlap(), p.groups);
-  d.thresholds.expect_terms(plan ? plan->runs : p.pixels(), p.groups);
-  d.weights.expect_terms(plan ? plan->runs : p.pixels(), p.groups);
+  d.x.expect_terms(p.fan_out * p.window.overlap(), p.vmap_size);
+  d.thresholds.expect_terms(plan ? plan->runs : p.pixels(), p.vmap_size);
+  d.weights.expect_terms(plan ? plan->runs : p.pixels(), p.vmap_size);
 
   if (!p.empty()) pack(p, stream);
   accumulate<Real>({d.x, d.thresholds, d.weights}, deterministic, stream, [&](Pass pass) {

@@ -5,7 +5,7 @@
 // span of up to 16 values a leaf at a time, so that weights, results and gradients move in runs.
 #pragma once
 
-#include "common/sink.cuh"
+#include "common/accumulator.cuh"
 #include "hinge/walk.cuh"
 
 namespace jax_ops::hinge::direct {
@@ -25,11 +25,11 @@ template <typename Real>
 Tasks make_tasks(const Problem<Real>& p) {
   const int64_t bands = ceil_div(p.outputs, kBand), tiles = ceil_div(p.pixels(), kWarp);
   const int band = ceil_div(p.outputs, bands);
-  return {band, bands, tiles, band * tiles * bands * p.groups};
+  return {band, bands, tiles, band * tiles * bands * p.vmap_size};
 }
 
 struct Task {
-  int64_t group;
+  int64_t vmap_index;
   int output;
   Pixel pixel;
   int64_t result;  // The offset of the lane's first value in the result.
@@ -58,8 +58,9 @@ __device__ __forceinline__ int64_t plane_of(const Problem<Real>& p, const Task& 
 template <typename Real, typename Tracker>
 __device__ __forceinline__ int walk_one(const Problem<Real>& p, const Task& task, int c,
                                         Tracker& tracker) {
-  const Node<Real>* nodes = p.table[task.group] + (int64_t{task.output} * p.fan_in + c) * p.slots();
-  const Real* plane = p.x[task.group] + plane_of(p, task, c);
+  const Node<Real>* nodes =
+      p.table[task.vmap_index] + (int64_t{task.output} * p.fan_in + c) * p.slots();
+  const Real* plane = p.x[task.vmap_index] + plane_of(p, task, c);
   int leaf = 0;
   for (int level = 0; level < p.depth; ++level) {
     const int slot = p.fern ? level : (1 << level) + leaf;
@@ -73,10 +74,10 @@ __device__ __forceinline__ int walk_one(const Problem<Real>& p, const Task& task
 }
 
 // Numbers the 32 * span values of a warp's leaves. In round r a lane has value 32 * r + lane.
-struct Spread {
+struct LeafValues {
   int span, factor;
 
-  __device__ explicit Spread(int span) : span(span), factor(65536 / span + 1) {}
+  __device__ explicit LeafValues(int span) : span(span), factor(65536 / span + 1) {}
   __device__ int index(int round) const { return round * kWarp + threadIdx.x % kWarp; }
   __device__ int owner(int round) const { return index(round) * factor >> 16; }
   __device__ int value(int round) const { return index(round) - owner(round) * span; }
@@ -89,29 +90,29 @@ struct Spread {
 
 template <typename Real, int kMaxSpan>
 __global__ void __launch_bounds__(kThreads, 4)
-    forward_kernel(const __grid_constant__ Problem<Real> p, Grouped<Real> y, Tasks tasks) {
+    forward_kernel(const __grid_constant__ Problem<Real> p, Mapped<Real> y, Tasks tasks) {
   Task task;
   if (!find_task(p, tasks, task)) return;
   for (int64_t first = 0; first < p.extra; first += kMaxSpan) {
-    const Spread spread(min(int64_t{kMaxSpan}, p.extra - first));
+    const LeafValues values(min(int64_t{kMaxSpan}, p.extra - first));
     Real sums[kMaxSpan] = {};
     for (int c = 0; c < p.fan_in; ++c) {
       Least<Real> least;
       const int leaf = walk_one(p, task, c, least);
       const int64_t tree = int64_t{task.output} * p.fan_in + c;
-      const Real* weights = p.weights[task.group] + tree * p.leaves() * p.extra + first;
+      const Real* weights = p.weights[task.vmap_index] + tree * p.leaves() * p.extra + first;
 #pragma unroll
       for (int r = 0; r < kMaxSpan; ++r) {
-        const int64_t at = int64_t{spread.from_owner(r, leaf)} * p.extra + spread.value(r);
-        const Real size = spread.from_owner(r, least.size);
-        if (r < spread.span) sums[r] += __ldg(weights + at) * size;
+        const int64_t at = int64_t{values.from_owner(r, leaf)} * p.extra + values.value(r);
+        const Real size = values.from_owner(r, least.size);
+        if (r < values.span) sums[r] += __ldg(weights + at) * size;
       }
     }
 #pragma unroll
     for (int r = 0; r < kMaxSpan; ++r) {
-      if (r >= spread.span) break;
-      const int64_t result = spread.from_owner(r, task.pixel.live ? task.result : -1);
-      if (result >= 0) y[task.group][result + first + spread.value(r)] = sums[r];
+      if (r >= values.span) break;
+      const int64_t result = values.from_owner(r, task.pixel.live ? task.result : -1);
+      if (result >= 0) y[task.vmap_index][result + first + values.value(r)] = sums[r];
     }
   }
 }
@@ -132,39 +133,39 @@ __global__ void __launch_bounds__(kThreads, 4)
 
     Real to_size = 0;
     for (int64_t first = 0; first < p.extra; first += kSpan) {
-      const Spread spread(min(int64_t{kSpan}, p.extra - first));
+      const LeafValues values(min(int64_t{kSpan}, p.extra - first));
 #pragma unroll 2
-      for (int r = 0; r < spread.span; ++r) {
-        const int64_t value = first + spread.value(r);
-        const int its_leaf = spread.from_owner(r, sound ? leaf : -1);
-        const Real size = spread.from_owner(r, fabs(hinge.margin));
-        const int64_t result = spread.from_owner(r, task.result);
+      for (int r = 0; r < values.span; ++r) {
+        const int64_t value = first + values.value(r);
+        const int its_leaf = values.from_owner(r, sound ? leaf : -1);
+        const Real size = values.from_owner(r, fabs(hinge.margin));
+        const int64_t result = values.from_owner(r, task.result);
         if (its_leaf < 0) continue;
         const int64_t at = (tree * p.leaves() + its_leaf) * p.extra + value;
-        const Real g = __ldg(d.cotangent[task.group] + result + value);
-        products[spread.index(r)] = g * __ldg(p.weights[task.group] + at);
-        if (d.weights.wanted()) add(d.weights, pass, task.group, at, g * size);
+        const Real g = __ldg(d.cotangent[task.vmap_index] + result + value);
+        products[values.index(r)] = g * __ldg(p.weights[task.vmap_index] + at);
+        if (d.weights.wanted()) add(d.weights, pass, task.vmap_index, at, g * size);
       }
       __syncwarp();
-      for (int e = 0; sound && e < spread.span; ++e) to_size += products[lane * spread.span + e];
+      for (int e = 0; sound && e < values.span; ++e) to_size += products[lane * values.span + e];
       __syncwarp();
     }
 
     if (!sound) continue;
     const Real to_margin = hinge.slope(to_size);
     if (d.thresholds.wanted()) {
-      add(d.thresholds, pass, task.group, tree * p.nodes() + node_in_slot(p, hinge.slot),
+      add(d.thresholds, pass, task.vmap_index, tree * p.nodes() + node_in_slot(p, hinge.slot),
           -to_margin);
     }
     const int64_t offset = p.window.offset(task.pixel.corner, hinge.tap);
     if (d.x.wanted() && offset >= 0) {
-      add(d.x, pass, task.group, plane_of(p, task, c) + offset, to_margin);
+      add(d.x, pass, task.vmap_index, plane_of(p, task, c) + offset, to_margin);
     }
   }
 }
 
 template <typename Real>
-void run_forward(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
+void run_forward(const Problem<Real>& p, Mapped<Real> y, cudaStream_t stream) {
   const Tasks tasks = make_tasks(p);
   const auto kernel = p.extra == 1   ? forward_kernel<Real, 1>
                       : p.extra <= 4 ? forward_kernel<Real, 4>

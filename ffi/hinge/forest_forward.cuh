@@ -21,26 +21,26 @@ struct alignas(2 * sizeof(Real)) Arrival {
 
 template <typename Real>
 __global__ void __launch_bounds__(kMaxWarps* kWarp)
-    kernel(const __grid_constant__ Problem<Real> p, Grouped<Real> y, Divisor by_extra) {
+    kernel(const __grid_constant__ Problem<Real> p, Mapped<Real> y, Divisor by_extra) {
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
   unsigned block = blockIdx.x;
   const int64_t first_pixel = int64_t{take_digit(block, ceil_div(p.pixels(), kWarp))} * kWarp;
   const int64_t part = take_digit(block, ceil_div(p.outputs, warps * kWalks));
-  const int64_t group = block, first_tree = (part * warps + warp) * kWalks;
+  const int64_t vmap_index = block, first_tree = (part * warps + warp) * kWalks;
 
   auto* arrivals = shared_memory<Arrival<Real>>() + warp * kWalks * kWarp;
   Real* features = reinterpret_cast<Real*>(shared_memory<Arrival<Real>>() + blockDim.x * kWalks);
   const Pixel pixel = locate(p, first_pixel + lane);
   for (int tap = warp; tap < p.window.taps(); tap += warps) {
     const int64_t offset = p.window.offset(pixel.corner, tap);
-    copy_async(features + tap * kWarp + lane, p.x[group] + pixel.input + offset, offset >= 0);
+    copy_async(features + tap * kWarp + lane, p.x[vmap_index] + pixel.input + offset, offset >= 0);
   }
   await_copies();
   __syncthreads();
   if (first_tree >= p.outputs) return;
 
   const int trees = min(int64_t{kWalks}, p.outputs - first_tree);
-  const Node<Real>* nodes = p.table[group] + first_tree * p.slots();
+  const Node<Real>* nodes = p.table[vmap_index] + first_tree * p.slots();
   int leaf[kWalks] = {};
   Least<Real> least[kWalks];
   for (int level = 0; level < p.depth; ++level) {
@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   }
   __syncwarp();
 
-  const Real* weights = p.weights[group] + first_tree * p.leaves() * p.extra;
-  Real* results = y[group] + (first_pixel * p.outputs + first_tree) * p.extra;
+  const Real* weights = p.weights[vmap_index] + first_tree * p.leaves() * p.extra;
+  Real* results = y[vmap_index] + (first_pixel * p.outputs + first_tree) * p.extra;
   const int64_t gap = int64_t{p.outputs - kWalks} * p.extra;  // From one run to the next.
   for (int first = lane; first < kWalks * kWarp * p.extra; first += kWalks * kWarp) {
     Real value[kWalks];
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
 
 // Launches the kernel, or returns false if the problem does not suit it.
 template <typename Real>
-bool try_launch(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
+bool try_launch(const Problem<Real>& p, Mapped<Real> y, cudaStream_t stream) {
   const int64_t taps = p.window.taps();
   const bool worth_staging = taps <= int64_t{p.outputs} * p.depth;
   if (p.channels != 1 || !p.channels_last || p.extra > kMaxExtra || !worth_staging) return false;
@@ -98,7 +98,7 @@ bool try_launch(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
 
   const int64_t needed = ceil_div(p.outputs, kWalks);
   const int warps = ceil_div(needed, ceil_div(needed, most));
-  const int64_t blocks = p.groups * ceil_div(p.pixels(), kWarp) * ceil_div(needed, warps);
+  const int64_t blocks = p.vmap_size * ceil_div(p.pixels(), kWarp) * ceil_div(needed, warps);
   if (blocks > INT_MAX) return false;
   launch(kernel<Real>, blocks, warps * kWarp, feature_bytes + warps * warp_bytes, stream, p, y,
          Divisor(p.extra));

@@ -5,14 +5,14 @@
 namespace jax_ops::hinge {
 
 template <typename Real>
-void forward(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
+void forward(const Problem<Real>& p, Mapped<Real> y, cudaStream_t stream) {
   if (p.empty()) return;
   pack(p, stream);
   if (tiled_forward::try_launch(p, y, stream) || forest_forward::try_launch(p, y, stream)) return;
   direct::run_forward(p, y, stream);
 }
 
-template void forward(const Problem<float>&, Grouped<float>, cudaStream_t);
-template void forward(const Problem<double>&, Grouped<double>, cudaStream_t);
+template void forward(const Problem<float>&, Mapped<float>, cudaStream_t);
+template void forward(const Problem<double>&, Mapped<double>, cudaStream_t);
 
 }  // namespace jax_ops::hinge

@@ -1,7 +1,23 @@
-// The XLA handlers of the hinge family. jax_ops/hinge/kernels.py makes their calls.
+// The XLA handlers of the hinge ops. jax_ops/_src/hinge/cuda.py makes their calls.
 
-#include "common/handler.h"
+#include "common/attributes.h"
 #include "hinge/hinge.h"
+
+namespace jax_ops {
+
+struct HingeOptions {
+  WindowAxis z, y, x;
+  bool fern, channels_last, deterministic;
+};
+
+}  // namespace jax_ops
+
+// clang-format off
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_ops::HingeOptions,
+    StructMember<jax_ops::WindowAxis>("z"), StructMember<jax_ops::WindowAxis>("y"),
+    StructMember<jax_ops::WindowAxis>("x"), StructMember<bool>("fern"),
+    StructMember<bool>("channels_last"), StructMember<bool>("deterministic"));
+// clang-format on
 
 namespace jax_ops {
 namespace {
@@ -10,8 +26,7 @@ using hinge::Problem;
 
 struct Operands {
   Buffer x, thresholds, ordinals, weights, table;
-  Integers window;
-  bool fern, channels_last;
+  HingeOptions options;
 };
 
 Shape inner_shape(const Buffer& buffer) {
@@ -29,10 +44,10 @@ Problem<Real> parse(const Operands& in, const Buffer& result) {
       "the channels do not split into groups");
 
   Problem<Real> p;
-  p.groups = shape_of(result, 7)[0];
+  p.vmap_size = shape_of(result, 7)[0];
   for (const Buffer* operand : {&in.x, &in.thresholds, &in.ordinals, &in.weights}) {
     const auto shape = operand->dimensions();
-    if (p.groups == 1 && shape.size() > 0) p.groups = shape[0];  // All may share a cotangent.
+    if (p.vmap_size == 1 && shape.size() > 0) p.vmap_size = shape[0];  // All may share a cotangent.
   }
   p.images = x[1];
   p.channels = channels;
@@ -42,19 +57,19 @@ Problem<Real> parse(const Operands& in, const Buffer& result) {
   p.extra = extra;
   p.depth = ceil_log2(weights[3]);
   require(1 <= p.depth && p.depth <= hinge::kMaxDepth, "the depth is out of range");
-  p.fern = in.fern;
-  p.channels_last = in.channels_last;
-  p.window = parse_window(&x[3], in.window);
+  p.fern = in.options.fern;
+  p.channels_last = in.options.channels_last;
+  p.window = parse_window(&x[3], in.options.z, in.options.y, in.options.x);
 
   const Shape nodes = {outputs, fan_in, p.nodes()};
-  p.x = grouped<const Real>("x", in.x, p.groups, inner_shape(in.x));
-  p.thresholds = grouped<const Real>("thresholds", in.thresholds, p.groups, nodes);
-  p.ordinals = grouped<const int>("ordinals", in.ordinals, p.groups, nodes);
+  p.x = mapped<const Real>("x", in.x, p.vmap_size, inner_shape(in.x));
+  p.thresholds = mapped<const Real>("thresholds", in.thresholds, p.vmap_size, nodes);
+  p.ordinals = mapped<const int>("ordinals", in.ordinals, p.vmap_size, nodes);
   p.weights =
-      grouped<const Real>("weights", in.weights, p.groups, {outputs, fan_in, p.leaves(), extra});
+      mapped<const Real>("weights", in.weights, p.vmap_size, {outputs, fan_in, p.leaves(), extra});
   const bool shared = !p.thresholds.stride && !p.ordinals.stride;
   const int64_t slots = p.trees() * p.slots();
-  p.table = {scratch<hinge::Node<Real>>(in.table, slots * (shared ? p.groups > 0 : p.groups)),
+  p.table = {scratch<hinge::Node<Real>>(in.table, slots * (shared ? p.vmap_size > 0 : p.vmap_size)),
              shared ? 0 : slots};
   return p;
 }
@@ -67,37 +82,36 @@ Shape result_shape(const Problem<Real>& p) {
 }
 
 void forward(cudaStream_t stream, Buffer x, Buffer thresholds, Buffer ordinals, Buffer weights,
-             Output y, Output table, Integers window, bool fern, bool channels_last) {
+             Output y, Output table, HingeOptions options) {
   dispatch<float, double>(x, [&](auto zero) {
     using Real = decltype(zero);
-    const auto p =
-        parse<Real>({x, thresholds, ordinals, weights, *table, window, fern, channels_last}, *y);
-    hinge::forward(p, grouped<Real>("y", *y, p.groups, result_shape(p)), stream);
+    const auto p = parse<Real>({x, thresholds, ordinals, weights, *table, options}, *y);
+    hinge::forward(p, mapped<Real>("y", *y, p.vmap_size, result_shape(p)), stream);
   });
 }
 
 void backward(cudaStream_t stream, Buffer x, Buffer thresholds, Buffer ordinals, Buffer weights,
               Buffer cotangent, Output d_x, Output d_thresholds, Output d_weights, Output table,
-              Output sums, Integers window, bool fern, bool channels_last, bool deterministic) {
+              Output sums, HingeOptions options) {
+  const bool deterministic = options.deterministic;
   dispatch<float, double>(x, [&](auto zero) {
     using Real = decltype(zero);
-    const auto p = parse<Real>(
-        {x, thresholds, ordinals, weights, *table, window, fern, channels_last}, cotangent);
+    const auto p = parse<Real>({x, thresholds, ordinals, weights, *table, options}, cotangent);
     int64_t used = 0;
-    const auto sink = [&](const char* name, const Buffer& gradient, const Buffer& of,
-                          bool has_sums) {
+    const auto accumulator = [&](const char* name, const Buffer& gradient, const Buffer& of,
+                                 bool has_sums) {
       const int64_t count = gradient.element_count(), start = used;
-      if (count == 0) return Sink<Real>{};
+      if (count == 0) return Accumulator<Real>{};
       if (has_sums) used += count;
-      return Sink<Real>{grouped<Real>(name, gradient, p.groups, inner_shape(of)), count,
-                        has_sums ? scratch<int64_t>(*sums, used) + start : nullptr};
+      return Accumulator<Real>{mapped<Real>(name, gradient, p.vmap_size, inner_shape(of)), count,
+                               has_sums ? scratch<int64_t>(*sums, used) + start : nullptr};
     };
-    hinge::backward<Real>(
-        p,
-        {grouped<const Real>("cotangent", cotangent, p.groups, result_shape(p)),
-         sink("d_x", *d_x, x, deterministic), sink("d_thresholds", *d_thresholds, thresholds, true),
-         sink("d_weights", *d_weights, weights, true)},
-        deterministic, stream);
+    hinge::backward<Real>(p,
+                          {mapped<const Real>("cotangent", cotangent, p.vmap_size, result_shape(p)),
+                           accumulator("d_x", *d_x, x, deterministic),
+                           accumulator("d_thresholds", *d_thresholds, thresholds, true),
+                           accumulator("d_weights", *d_weights, weights, true)},
+                          deterministic, stream);
   });
 }
 
@@ -107,13 +121,12 @@ void backward(cudaStream_t stream, Buffer x, Buffer thresholds, Buffer ordinals,
 JAX_OPS_HANDLER(hinge_forward, forward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
     .Ret<Buffer>().Ret<Buffer>()
-    .Attr<Integers>("window").Attr<bool>("fern").Attr<bool>("channels_last"))
+    .Attrs<HingeOptions>())
 
 JAX_OPS_HANDLER(hinge_backward, backward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
     .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>()
-    .Attr<Integers>("window").Attr<bool>("fern").Attr<bool>("channels_last")
-    .Attr<bool>("deterministic"))
+    .Attrs<HingeOptions>())
 // clang-format on
 
 }  // namespace jax_ops

@@ -5,8 +5,9 @@
 // the type `Real` that margins are computed in.
 #pragma once
 
-#include "common/sink.h"
+#include "common/accumulator.h"
 #include "common/window.h"
+#include "jax_ops/errors.h"
 
 namespace jax_ops::hinge {
 
@@ -21,25 +22,25 @@ struct alignas(2 * sizeof(Real)) Node {
 
 template <typename Real>
 struct Problem {
-  int64_t groups;  // The leading axis of every array, from `vmap`.
-  int64_t images;  // N
-  int channels;    // C
-  int outputs;     // O
-  int fan_in;      // The input channels of one block of a grouped convolution.
-  int fan_out;     // Its output channels.
-  int extra;       // Values in a leaf.
+  int64_t vmap_size;  // The length of every array's vmap axis, unless it is shared.
+  int64_t images;     // N
+  int channels;       // C
+  int outputs;        // O
+  int fan_in;         // The input channels of one group of the convolution.
+  int fan_out;        // Its output channels.
+  int extra;          // Values in a leaf.
   int depth;
   bool fern;
   bool channels_last;  // The layout of the result and its cotangent.
   Window window;
 
-  Grouped<const Real> x;           // (N, C, *input)
-  Grouped<const Real> thresholds;  // (O, fan_in, nodes)
-  Grouped<const int> ordinals;     // (O, fan_in, nodes)
-  Grouped<const Real> weights;     // (O, fan_in, leaves, extra)
-  Grouped<Node<Real>> table;       // (O, fan_in, slots): scratch space for the packed nodes.
+  Mapped<const Real> x;           // (N, C, *input)
+  Mapped<const Real> thresholds;  // (O, fan_in, nodes)
+  Mapped<const int> ordinals;     // (O, fan_in, nodes)
+  Mapped<const Real> weights;     // (O, fan_in, leaves, extra)
+  Mapped<Node<Real>> table;       // (O, fan_in, slots): scratch space for the packed nodes.
 
-  bool empty() const { return groups == 0 || images == 0 || outputs == 0 || extra == 0; }
+  bool empty() const { return vmap_size == 0 || images == 0 || outputs == 0 || extra == 0; }
   JAX_OPS_INLINE int leaves() const { return 1 << depth; }
   JAX_OPS_INLINE int nodes() const { return fern ? depth : leaves() - 1; }
   // Always even, so that a tree's slots can be copied 16 bytes at a time.
@@ -50,12 +51,12 @@ struct Problem {
 
 template <typename Real>
 struct Gradients {
-  Grouped<const Real> cotangent;
-  Sink<Real> x, thresholds, weights;
+  Mapped<const Real> cotangent;
+  Accumulator<Real> x, thresholds, weights;
 };
 
 template <typename Real>
-void forward(const Problem<Real>& problem, Grouped<Real> y, cudaStream_t stream);
+void forward(const Problem<Real>& problem, Mapped<Real> y, cudaStream_t stream);
 
 template <typename Real>
 void backward(const Problem<Real>& problem, Gradients<Real> gradients, bool deterministic,

@@ -9,7 +9,7 @@
 
 #include <optional>
 
-#include "common/sink.cuh"
+#include "common/accumulator.cuh"
 #include "hinge/taps.h"
 #include "hinge/walk.cuh"
 
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
   const int channel = take_digit(block, p.channels);
   const int first_in_fan = take_digit(block, ceil_div(p.fan_out, chunk)) * chunk;
   const int64_t run = take_digit(block, plan.runs);
-  const int64_t group = block;
+  const int64_t vmap_index = block;
   const int first_output = channel / p.fan_in * p.fan_out + first_in_fan;
   const int trees = min(chunk, p.fan_out - first_in_fan);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
@@ -65,10 +65,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
   // A spare tree has NaN thresholds, and a spare pixel NaN features: neither makes a gradient.
   for (int s = warp; s < slots; s += plan.warps) {
     nodes[s * kWarp + lane] =
-        own < trees ? p.table[group][tree * slots + s] : Node<Real>{kNan<Real>, 0};
+        own < trees ? p.table[vmap_index][tree * slots + s] : Node<Real>{kNan<Real>, 0};
   }
   for (int l = warp; l < leaves; l += plan.warps) {
-    copy_async(weights + l * kWarp + lane, p.weights[group] + tree * leaves + l, own < trees);
+    copy_async(weights + l * kWarp + lane, p.weights[vmap_index] + tree * leaves + l, own < trees);
   }
   for (int row = 0; row < leaves + slots + taps; ++row) d_weights[row * kWarp + lane] = 0;
   await_copies();
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
   const int64_t plane = channel * p.window.input_plane();
   const auto stage = [&](int64_t tile) {
     const Pixel pixel = locate(p, tile * kWarp + lane);
-    const Real* from = d.cotangent[group] + first_output * output_pitch(p);
+    const Real* from = d.cotangent[vmap_index] + first_output * output_pitch(p);
     if (p.channels_last) {
       const int64_t first = tile * kWarp + lane / chunk;
       const int remaining = own < trees ? min(int64_t{kWarp}, p.pixels() - first) : 0;
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
     Taps::Place place = Taps::place(p.window, pixel.corner);
     place.origin += pixel.input + plane;
     if (pixel.live) {
-      const Real* x = p.x[group] + place.origin;
+      const Real* x = p.x[vmap_index] + place.origin;
       window_taps.for_each(place, [&](int tap, int64_t offset, bool inside) {
         copy_async(features + tap * kWarp + lane, x + offset, inside);
       });
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
     if (d.x.wanted()) {
       window_taps.for_each(place, [&](int tap, int64_t offset, bool inside) {
         Real& term = d_features[tap * kWarp + lane];
-        if (inside) add(d.x, pass, group, place.origin + offset, term);
+        if (inside) add(d.x, pass, vmap_index, place.origin + offset, term);
         term = 0;
       });
     }
@@ -168,9 +168,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1)
       sum += __shfl_xor_sync(kAllLanes, sum, apart);
     if (lane >= trees) continue;
     if (row < leaves) {
-      if (d.weights.wanted()) add(d.weights, pass, group, tree * leaves + row, sum);
+      if (d.weights.wanted()) add(d.weights, pass, vmap_index, tree * leaves + row, sum);
     } else if (const int node = node_in_slot(p, row - leaves); node >= 0 && d.thresholds.wanted()) {
-      add(d.thresholds, pass, group, tree * p.nodes() + node, sum);
+      add(d.thresholds, pass, vmap_index, tree * p.nodes() + node, sum);
     }
   }
 }
@@ -216,7 +216,7 @@ std::optional<Plan> make_plan(const Problem<Real>& p) {
   const int64_t tiles = ceil_div(p.pixels(), kWarp);
   plan.warps = std::min<int64_t>({room, kMaxWarps, std::max<int64_t>(tiles, kMinWarps)});
   plan.shared_bytes = table_bytes + plan.warps * warp_bytes;
-  const int64_t per_run = p.groups * p.channels * ceil_div(p.fan_out, plan.chunk);
+  const int64_t per_run = p.vmap_size * p.channels * ceil_div(p.fan_out, plan.chunk);
   const int resident =
       resident_blocks(kernel_for(p, plan.chunk), plan.warps * kWarp, plan.shared_bytes);
   plan.runs = best_runs(tiles, per_run, plan.warps, resident);

@@ -20,12 +20,12 @@ constexpr int kResultPitch = kThreads + 1;
 template <typename Real, bool kFern>
 __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
     kernel(const __grid_constant__ Problem<Real> p, const __grid_constant__ Taps taps,
-           Grouped<Real> y, int chunk) {
+           Mapped<Real> y, int chunk) {
   unsigned block = blockIdx.x;
   const int first_in_fan = take_digit(block, ceil_div(p.fan_out, chunk)) * chunk;
   const int fan = take_digit(block, p.outputs / p.fan_out);
   const int64_t first_pixel = int64_t{take_digit(block, ceil_div(p.pixels(), kThreads))} * kThreads;
-  const int64_t group = block;
+  const int64_t vmap_index = block;
   const int first_output = fan * p.fan_out + first_in_fan;
   const int trees = min(chunk, p.fan_out - first_in_fan);
   const int slots = p.slots(), leaves = p.leaves();
@@ -46,16 +46,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
 
   Real sums[kSums][kWalks] = {};
   for (int c = 0; c < p.fan_in; ++c) {
-    const Real* origin =
-        p.x[group] + pixel.input + place.origin + (fan * p.fan_in + c) * p.window.input_plane();
+    const Real* origin = p.x[vmap_index] + pixel.input + place.origin +
+                         (fan * p.fan_in + c) * p.window.input_plane();
     taps.for_each(place, [&](int tap, int64_t offset, bool inside) {
       copy_async(features + tap * kThreads + threadIdx.x, origin + offset, inside);
     });
     for (int t = warp; t < trees; t += kThreads / kWarp) {
       const int64_t tree = int64_t{first_output + t} * p.fan_in + c;
-      const auto* from = reinterpret_cast<const int4*>(p.table[group] + tree * slots);
+      const auto* from = reinterpret_cast<const int4*>(p.table[vmap_index] + tree * slots);
       auto* to = reinterpret_cast<int4*>(nodes + t * slots);
-      const Real* leaf_values = p.weights[group] + tree * leaves;
+      const Real* leaf_values = p.weights[vmap_index] + tree * leaves;
 #pragma unroll 1
       for (int i = lane; i < slots * sizeof(Node<Real>) / 16; i += kWarp) {
         copy_async(to + i, from + i);
@@ -95,12 +95,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
   __syncthreads();
   if (p.channels_last) {
     const int live = min(int64_t{kThreads}, p.pixels() - first_pixel);
-    Real* to = y[group] + first_pixel * p.outputs + first_output + lane;
+    Real* to = y[vmap_index] + first_pixel * p.outputs + first_output + lane;
     for (int i = warp; i < live && lane < trees; i += kThreads / kWarp) {
       to[int64_t{i} * p.outputs] = results[lane * kResultPitch + i];
     }
   } else if (pixel.live) {
-    Real* to = y[group] + pixel.output + first_output * output_pitch(p);
+    Real* to = y[vmap_index] + pixel.output + first_output * output_pitch(p);
     for (int t = 0; t < trees; ++t) {
       to[t * output_pitch(p)] = results[t * kResultPitch + threadIdx.x];
     }
@@ -109,22 +109,23 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
 
 // Launches the kernel, or returns false if the problem does not suit it.
 template <typename Real>
-bool try_launch(const Problem<Real>& p, Grouped<Real> y, cudaStream_t stream) {
+bool try_launch(const Problem<Real>& p, Mapped<Real> y, cudaStream_t stream) {
   if (p.extra != 1 || p.depth > kDepthLimit || !Taps::fit(p.window)) return false;
   const int64_t window_bytes = int64_t{p.window.taps()} * kThreads * sizeof(Real);
   const int64_t tree_bytes = p.slots() * sizeof(Node<Real>) + p.leaves() * sizeof(Real);
   // Two blocks must fit, so that one walks while the other stages.
-  const int64_t room = (shared_limit() / 2 - 1024 - window_bytes) / tree_bytes;
+  const int64_t result_bytes = kResultPitch * sizeof(Real);
+  const int64_t room = std::min((shared_limit() / 2 - 1024 - window_bytes) / tree_bytes,
+                                shared_limit() / result_bytes);
   if (room < std::min(kWalks, p.fan_out)) return false;
 
   const int most = std::min<int64_t>(room < kWalks ? room : room / kWalks * kWalks, kWalks * kSums);
   const int chunks = ceil_div(p.fan_out, most);
   const int chunk = std::min<int>(most, ceil_div(ceil_div(p.fan_out, chunks), kWalks) * kWalks);
-  const int64_t blocks = p.groups * ceil_div(p.pixels(), kThreads) * (p.outputs / p.fan_out) *
+  const int64_t blocks = p.vmap_size * ceil_div(p.pixels(), kThreads) * (p.outputs / p.fan_out) *
                          ceil_div(p.fan_out, chunk);
   if (blocks > INT_MAX) return false;
-  const size_t bytes =
-      std::max<size_t>(window_bytes + chunk * tree_bytes, chunk * kResultPitch * sizeof(Real));
+  const size_t bytes = std::max(window_bytes + chunk * tree_bytes, chunk * result_bytes);
   launch(p.fern ? kernel<Real, true> : kernel<Real, false>, blocks, kThreads, bytes, stream, p,
          Taps(p.window), y, chunk);
   return true;

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/floats.cuh"
-#include "common/launch.cuh"
 #include "common/shared.cuh"
 #include "hinge/hinge.h"
+#include "jax_ops/launch.cuh"
 
 namespace jax_ops::hinge {
 
@@ -33,7 +33,7 @@ __global__ void pack_nodes(Problem<Real> p, int64_t count) {
 
 template <typename Real>
 void pack(const Problem<Real>& p, cudaStream_t stream) {
-  const int64_t count = (p.table.stride ? p.groups : 1) * p.trees() * p.slots();
+  const int64_t count = (p.table.stride ? p.vmap_size : 1) * p.trees() * p.slots();
   launch_over(pack_nodes<Real>, count, stream, p, count);
 }
 
@@ -67,13 +67,7 @@ struct Least {
   Real size;
 
   __device__ __forceinline__ void visit(bool first, Real margin, unsigned, int) {
-    if (first) {
-      size = fabs(margin);
-    } else if constexpr (sizeof(Real) == 4) {
-      asm("min.NaN.f32 %0, %0, %1;" : "+f"(size) : "f"(fabsf(margin)));
-    } else if (fabs(margin) < size || isnan(margin)) {
-      size = fabs(margin);
-    }
+    size = first ? fabs(margin) : min_or_nan(size, fabs(margin));
   }
 };
 

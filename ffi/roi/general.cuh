@@ -1,10 +1,11 @@
-// Both passes for any problem with channels last. A thread owns V channels of one bin.
+// Both passes for any problem with channels last. A thread owns V channels of one bin. The forward
+// pass also takes planar arrays, for a card whose shared memory is too small for planes.cuh.
 //
 // Neighbouring threads own a slice of the channels, and all boxes go through one slice before the
 // next. A slice of one image stays in the L2 cache, where the whole image would not.
 #pragma once
 
-#include "common/sink.cuh"
+#include "common/accumulator.cuh"
 #include "roi/pool.cuh"
 
 namespace jax_ops::roi::general {
@@ -27,7 +28,7 @@ struct Grid {
 };
 
 // Calls body(bin, level, offset of the channel in its map, offset in the result) if there is work.
-template <int V, typename T, typename Body>
+template <int V, bool kAnyLayout, typename T, typename Body>
 __device__ __forceinline__ void with_bin(const Problem<T>& p, const Grid& grid, Body body) {
   unsigned slice = blockIdx.x;
   const int own = grid.by_lanes.quotient(threadIdx.x);
@@ -41,24 +42,27 @@ __device__ __forceinline__ void with_bin(const Problem<T>& p, const Grid& grid, 
                                                            : bin * p.outputs + output;
   const int2 source = source_of(p, box);
   const Level<T>& level = p.level[source.y];
+  const int64_t pixels = level.height * level.width;
   body(Bin<Compute<T>>(p, level, spans_of(p, box, row, bin - row * p.columns)), source.y,
-       int64_t{source.x} * (level.height * level.width) * p.channels + channel,
-       item * p.outputs + output);
+       source.x * pixels * p.channels + (kAnyLayout && p.planar_maps ? channel * pixels : channel),
+       kAnyLayout && p.planar_result ? (int64_t{box} * p.outputs + output) * p.bins() + bin
+                                     : item * p.outputs + output);
 }
 
 template <int V, typename T>
-__device__ __forceinline__ auto reader(const T* map, int channels) {
+__device__ __forceinline__ auto reader(const T* map, int pixel_pitch) {
   return [=](int pixel) {
-    return *reinterpret_cast<const Vector<T, V>*>(map + int64_t{pixel} * channels);
+    return *reinterpret_cast<const Vector<T, V>*>(map + int64_t{pixel} * pixel_pitch);
   };
 }
 
 template <typename T, int V, bool kMax>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Problem<T> p, Grid grid, T* result) {
-  with_bin<V>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
+  const int pixel_pitch = V == 1 && p.planar_maps ? 1 : p.channels;
+  with_bin<V, V == 1>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
     *reinterpret_cast<Vector<T, V>*>(result + to) =
-        bin.template pool<kMax, T, V>(reader<V>(p.level[level].map + from, p.channels));
+        bin.template pool<kMax, T, V>(reader<V>(p.level[level].map + from, pixel_pitch));
   });
 }
 
@@ -66,14 +70,14 @@ template <typename T, bool kMax>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Problem<T> p, const __grid_constant__ Gradients<T> d,
                     Grid grid, Pass pass) {
-  with_bin<1>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
-    if (!d.sinks[level].wanted()) return;
+  with_bin<1, false>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
+    if (!d.accumulators[level].wanted()) return;
     const Compute<T> g = d.cotangent[to];
     const auto read = reader<1>(p.level[level].map + from, p.channels);
-    bin.template spread<kMax>(g, read, [&](int pixel, Compute<T> term) {
+    bin.template scatter_gradient<kMax>(g, read, [&](int pixel, Compute<T> term) {
       // As one term of size g, a bin needs the same headroom however many samples it has.
       const int64_t at = from + int64_t{pixel} * p.channels;
-      add(d.sinks[level], pass, 0, at, pass == Pass::kPeak ? g : term);
+      add(d.accumulators[level], pass, 0, at, pass == Pass::kPeak ? g : term);
     });
   });
 }
@@ -81,9 +85,9 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T, int V = 4>
 void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
   if constexpr (V > 1) {
-    if (p.mapping == Channels::kBinsInside || p.outputs % V) {
-      return forward<T, V / 2>(p, result, stream);
-    }
+    bool suits = p.mapping != Channels::kBinsInside && !p.planar_maps && p.outputs % V == 0;
+    for (const auto& level : p.level) suits &= aligned_to(alignof(Vector<T, V>), level.map, result);
+    if (!suits) return forward<T, V / 2>(p, result, stream);
   }
   const Grid grid(p, V);
   launch(p.max ? forward_kernel<T, V, true> : forward_kernel<T, V, false>, grid.blocks, kThreads, 0,
@@ -92,12 +96,14 @@ void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
 
 template <typename T>
 void backward(const Problem<T>& p, Gradients<T> d, cudaStream_t stream) {
-  for (auto& sink : d.sinks) sink.expect_terms(4 * int64_t{p.boxes} * p.bins(), 1);
+  for (auto& accumulator : d.accumulators)
+    accumulator.expect_terms(4 * int64_t{p.boxes} * p.bins(), 1);
   const Grid grid(p, 1);
-  accumulate<Compute<T>>({d.sinks, d.sinks + p.levels}, d.deterministic, stream, [&](Pass pass) {
-    const auto kernel = p.max ? backward_kernel<T, true> : backward_kernel<T, false>;
-    launch(kernel, grid.blocks, kThreads, 0, stream, p, d, grid, pass);
-  });
+  accumulate<Compute<T>>(
+      {d.accumulators, d.accumulators + p.levels}, d.deterministic, stream, [&](Pass pass) {
+        const auto kernel = p.max ? backward_kernel<T, true> : backward_kernel<T, false>;
+        launch(kernel, grid.blocks, kThreads, 0, stream, p, d, grid, pass);
+      });
 }
 
 }  // namespace jax_ops::roi::general

@@ -1,7 +1,30 @@
-// The XLA handlers of region pooling. jax_ops/roi/kernels.py makes their calls.
+// The XLA handlers of region pooling. jax_ops/_src/roi/cuda.py makes their calls.
 
-#include "common/handler.h"
+#include "jax_ops/handler.h"
 #include "roi/roi.h"
+
+namespace jax_ops {
+
+struct RoiOptions {
+  int channels, sample_limit;
+  roi::Channels mapping;
+  roi::Path path;
+  bool max, planar_maps, planar_result, deterministic;
+  ffi::Span<const int32_t> heights, widths;  // Of each level.
+};
+
+}  // namespace jax_ops
+
+// clang-format off
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_ops::roi::Channels);
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_ops::roi::Path);
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_ops::RoiOptions,
+    StructMember<int>("channels"), StructMember<int>("sample_limit"),
+    StructMember<jax_ops::roi::Channels>("mapping"), StructMember<jax_ops::roi::Path>("path"),
+    StructMember<bool>("max"), StructMember<bool>("planar_maps"),
+    StructMember<bool>("planar_result"), StructMember<bool>("deterministic"),
+    StructMember<Span<const int32_t>>("heights"), StructMember<Span<const int32_t>>("widths"));
+// clang-format on
 
 namespace jax_ops {
 namespace {
@@ -18,6 +41,15 @@ auto checked(Result result) {
   return *result;
 }
 
+// A buffer whose last axis is one `Record`. The op makes these itself, so a slice is whole records.
+template <typename Record, typename T>
+const Record* records(const char* name, const Buffer& buffer, Shape shape) {
+  shape.push_back(sizeof(Record) / sizeof(T));
+  const T* data = array<T>(name, buffer, shape);
+  require(aligned_to(alignof(Record), data), "a table of boxes is not aligned");
+  return reinterpret_cast<const Record*>(data);
+}
+
 template <typename T>
 Shape map_shape(const Problem<T>& p, int level) {
   const int64_t height = p.level[level].height, width = p.level[level].width;
@@ -31,19 +63,18 @@ Shape result_shape(const Problem<T>& p) {
                          : Shape{p.boxes, p.rows, p.columns, p.outputs};
 }
 
-// `options` holds the channels, the sample limit, the mapping, the path, whether to take the
-// maximum, and whether maps and result are planar. `sizes` holds each level's height and width.
 template <typename T>
 Problem<T> parse(const Buffer& spans, const Buffer& sources, const Buffer& ranges,
-                 const Buffer& result, Integers options, Integers sizes) {
-  require(options.size() == 7, "options needs seven numbers");
-  for (int64_t n : options) require(0 <= n && n <= INT_MAX, "options holds a number out of range");
-  require(options[2] <= 2 && options[3] <= 2, "unknown mapping or path");
-  require(options[1] <= 4 * kMaxSide, "the sample limit is too large");
+                 const Buffer& result, const RoiOptions& options) {
+  require(0 <= options.sample_limit && options.sample_limit <= 4 * kMaxSide,
+          "the sample limit is out of range");
   Problem<T> p{};
-  p.channels = options[0], p.sample_limit = options[1];
-  p.mapping = static_cast<Channels>(options[2]), p.path = static_cast<Path>(options[3]);
-  p.max = options[4], p.planar_maps = options[5], p.planar_result = options[6];
+  p.channels = options.channels, p.sample_limit = options.sample_limit;
+  p.mapping = options.mapping, p.path = options.path, p.max = options.max;
+  p.planar_maps = options.planar_maps, p.planar_result = options.planar_result;
+  require(Channels::kSame <= p.mapping && p.mapping <= Channels::kBinsOutside &&
+              Path::kGeneral <= p.path && p.path <= Path::kTiles,
+          "unknown mapping or path");
 
   const Shape shape = shape_of(result, 4);
   const int64_t images = shape_of(ranges, 2)[0], outputs = shape[p.planar_result ? 1 : 3];
@@ -55,10 +86,10 @@ Problem<T> parse(const Buffer& spans, const Buffer& sources, const Buffer& range
           "the channels do not match the result");
   p.images = images, p.outputs = outputs, p.boxes = shape[0], p.rows = rows, p.columns = columns;
 
-  p.levels = sizes.size() / 2;
+  p.levels = std::min(options.heights.size(), options.widths.size());
   require(0 < p.levels && p.levels <= roi::kMaxLevels, "the number of levels is out of range");
   for (int l = 0; l < p.levels; ++l) {
-    const int64_t height = sizes[2 * l], width = sizes[2 * l + 1];
+    const int64_t height = options.heights[l], width = options.widths[l];
     require(0 < height && height <= kMaxSide && 0 < width && width <= kMaxSide &&
                 height * width <= INT_MAX,
             "a map is empty or too large");
@@ -71,15 +102,14 @@ Problem<T> parse(const Buffer& spans, const Buffer& sources, const Buffer& range
           "the path does not suit the problem");
 
   using Real = Compute<T>;
-  p.spans =
-      reinterpret_cast<roi::Span<Real>*>(array<Real>("spans", spans, {p.boxes, rows + columns, 4}));
+  p.spans = records<roi::Span<Real>, Real>("spans", spans, {p.boxes, rows + columns});
   if (sources.element_count() == 0) {
     require(p.boxes % p.images == 0, "the boxes do not split between the images");
     p.per_image = Radix(p.boxes / p.images);
     return p;
   }
-  p.sources = reinterpret_cast<int2*>(array<int>("sources", sources, {p.boxes, 2}));
-  p.ranges = reinterpret_cast<int2*>(array<int>("ranges", ranges, {p.images, 2}));
+  p.sources = records<int2, int>("sources", sources, {p.boxes});
+  p.ranges = records<int2, int>("ranges", ranges, {p.images});
   return p;
 }
 
@@ -91,10 +121,10 @@ void attach_maps(Problem<T>& p, const ffi::RemainingArgs& maps) {
 }
 
 void forward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges,
-             ffi::RemainingArgs maps, Output result, Integers options, Integers sizes) {
+             ffi::RemainingArgs maps, Output result, RoiOptions options) {
   dispatch_float(*result, [&](auto zero) {
     using T = decltype(zero);
-    auto p = parse<T>(spans, sources, ranges, *result, options, sizes);
+    auto p = parse<T>(spans, sources, ranges, *result, options);
     attach_maps(p, maps);
     roi::forward(p, array<T>("result", *result, result_shape(p)), stream);
   });
@@ -102,15 +132,15 @@ void forward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges,
 
 void backward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges, Buffer bounds,
               Buffer cotangent, ffi::RemainingArgs maps, Output sums, ffi::RemainingRets gradients,
-              Integers options, Integers sizes, bool deterministic) {
+              RoiOptions options) {
   dispatch_float(cotangent, [&](auto zero) {
     using T = decltype(zero);
-    auto p = parse<T>(spans, sources, ranges, cotangent, options, sizes);
+    auto p = parse<T>(spans, sources, ranges, cotangent, options);
     if (p.max) attach_maps(p, maps);
     roi::Gradients<T> d{array<T>("cotangent", cotangent, result_shape(p))};
-    d.deterministic = deterministic;
-    if (p.path == Path::kPatches) {
-      d.bounds = reinterpret_cast<int4*>(array<int>("bounds", bounds, {p.boxes, 4}));
+    d.deterministic = options.deterministic;
+    if (p.path == Path::kTiles) {
+      d.bounds = records<int4, int>("bounds", bounds, {p.boxes});
     }
     int64_t used = 0;
     for (int l = 0; l < p.levels; ++l) {
@@ -121,9 +151,9 @@ void backward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges, 
       }
       const int64_t count = gradient.element_count(), start = used;
       used += count;
-      d.sinks[l] = {{optional<Compute<T>>("a gradient", gradient, map_shape(p, l)), 0},
-                    count,
-                    deterministic ? scratch<int64_t>(*sums, used) + start : nullptr};
+      d.accumulators[l] = {{optional<Compute<T>>("a gradient", gradient, map_shape(p, l)), 0},
+                           count,
+                           d.deterministic ? scratch<int64_t>(*sums, used) + start : nullptr};
     }
     if (p.path != Path::kPlanes || d.maps[0]) roi::backward(p, d, stream);
   });
@@ -135,12 +165,12 @@ void backward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges, 
 JAX_OPS_HANDLER(roi_forward, forward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().RemainingArgs()
     .Ret<Buffer>()
-    .Attr<Integers>("options").Attr<Integers>("sizes"))
+    .Attrs<RoiOptions>())
 
 JAX_OPS_HANDLER(roi_backward, backward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().RemainingArgs()
     .Ret<Buffer>().RemainingRets()
-    .Attr<Integers>("options").Attr<Integers>("sizes").Attr<bool>("deterministic"))
+    .Attrs<RoiOptions>())
 // clang-format on
 
 }  // namespace jax_ops

@@ -5,10 +5,8 @@
 // planes of one image, and a thread one of those channels for one box at a time.
 #pragma once
 
-#include <cuda/std/bit>
-
+#include "common/accumulator.cuh"
 #include "common/shared.cuh"
-#include "common/sink.cuh"
 #include "roi/order.cuh"
 #include "roi/pool.cuh"
 
@@ -17,25 +15,47 @@ namespace jax_ops::roi::planes {
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxPlaneBits = 4;
 
+// Whether two of the largest blocks fit a multiprocessor. Only data centre cards hold 2048 threads.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 || __CUDA_ARCH__ == 1030
+constexpr bool kTwoBlocks = true;
+#else
+constexpr bool kTwoBlocks = false;
+#endif
+
+// Neighbouring threads hold one pixel of different planes, which the 4 puts in other banks.
+template <typename T>
+int64_t pitch_of(const Problem<T>& p) {
+  return ceil_div(int64_t{p.level[0].height} * p.level[0].width, kWarp) * kWarp + 4;
+}
+
+// Whether the device's shared memory holds 2**plane_bits planes with so many bytes for a pixel.
+template <typename T>
+bool fit(const Problem<T>& p, int cell_bytes, int plane_bits = 0) {
+  return pitch_of(p) * cell_bytes << plane_bits <= shared_limit();
+}
+
 struct Plan {
   int plane_bits;  // A block owns two to this power planes,
   int pitch;       // which lie this far apart in shared memory.
+  int band;        // How many of their cells have a sum at a time: all, unless they do not fit.
   int threads, fraction_bits;
   int sorted, order_at;  // How many boxes an `Order` holds, and its byte in shared memory.
   int64_t blocks;
   size_t bytes;
 
   template <typename T>
-  Plan(const Problem<T>& p, int cell_bytes, int thread_limit, bool sort) {
-    const int64_t pixels = int64_t{p.level[0].height} * p.level[0].width;
-    // Neighbouring threads hold one pixel of different planes, which the 4 puts in other banks.
-    pitch = ceil_div(pixels, kWarp) * kWarp + 4;
+  Plan(const Problem<T>& p, int feature_bytes, int sum_bytes, int thread_limit, bool sort)
+      : pitch(pitch_of(p)) {
     // More planes make longer runs in a map with channels last.
     plane_bits = kMaxPlaneBits - p.planar_maps;
-    while (plane_bits > 0 && (int64_t{pitch} * cell_bytes << plane_bits) > shared_limit())
-      --plane_bits;
-    bytes = int64_t{pitch} * cell_bytes << plane_bits;
-    require(bytes <= shared_limit(), "a plane does not fit in shared memory");
+    while (plane_bits > 0 && !fit(p, feature_bytes + sum_bytes, plane_bits)) --plane_bits;
+    band = pitch << plane_bits;
+    bytes = int64_t{band} * feature_bytes;
+    if (!fit(p, feature_bytes + sum_bytes)) {
+      require(fit(p, feature_bytes + 1) && sum_bytes > 0, "a plane does not fit in shared memory");
+      band = (shared_limit() - bytes) / (sum_bytes * 4) * 4;
+    }
+    bytes += int64_t{band} * sum_bytes;
     // Sorting pays where sample counts differ, and a warp holds more than two boxes.
     sort = sort && p.sample_limit > 2 && plane_bits < kMaxPlaneBits;
     order_at = bytes;
@@ -62,15 +82,16 @@ class Block {
   template <typename Move>
   __device__ __forceinline__ void for_each_cell(Move move) const {
     const int pixels = p_.level[0].height * p_.level[0].width;
-    const int team = blockDim.x >> plan_.plane_bits;
-    const int plane = p_.planar_maps ? threadIdx.x / team : own_plane();
-    const int first = p_.planar_maps ? threadIdx.x % team : threadIdx.x >> plan_.plane_bits;
+    const int plane_threads = blockDim.x >> plan_.plane_bits;
+    const int plane = p_.planar_maps ? threadIdx.x / plane_threads : own_plane();
+    const int first =
+        p_.planar_maps ? threadIdx.x % plane_threads : threadIdx.x >> plan_.plane_bits;
     if (plane >= p_.channels - first_) return;
     const int64_t apart = p_.planar_maps ? 1 : p_.channels;
     int64_t at = int64_t{image_} * pixels * p_.channels + first * apart +
                  int64_t{first_ + plane} * (p_.planar_maps ? pixels : 1);
 #pragma unroll 4
-    for (int pixel = first; pixel < pixels; pixel += team, at += team * apart) {
+    for (int pixel = first; pixel < pixels; pixel += plane_threads, at += plane_threads * apart) {
       move(at, plane * plan_.pitch + pixel);
     }
   }
@@ -125,7 +146,7 @@ __device__ __forceinline__ auto reader(T* plane) {
 }
 
 template <typename T, bool kMax>
-__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) < 8 && kTwoBlocks ? 2 : 1)
     forward_kernel(const __grid_constant__ Problem<T> p, const __grid_constant__ Plan plan,
                    T* result) {
   const Block<T> block(p, plan);
@@ -145,11 +166,9 @@ struct ShortPeak {
   static constexpr int kDropped = 8 * sizeof(Real) - 16;
   uint16_t top;
 
-  __device__ explicit ShortPeak(Real peak) : top(cuda::std::bit_cast<Bits>(peak) >> kDropped) {}
+  __device__ explicit ShortPeak(Real peak) : top(bit_cast<Bits>(peak) >> kDropped) {}
 
-  __device__ Real rounded_up() const {
-    return cuda::std::bit_cast<Real>(((Bits{top} + 1) << kDropped) - 1);
-  }
+  __device__ Real rounded_up() const { return bit_cast<Real>(((Bits{top} + 1) << kDropped) - 1); }
 };
 
 template <typename T, bool kMax, bool kExact>
@@ -158,7 +177,7 @@ __global__ void __launch_bounds__(kMaxThreads)
                     const T* cotangent, T* gradient) {
   using Real = Compute<T>;
   const Block<T> block(p, plan);
-  const int count = plan.pitch << plan.plane_bits;
+  const int count = plan.band, cells = plan.pitch << plan.plane_bits;
   auto* sums = shared_memory<std::conditional_t<kExact, int64_t, Real>>();
   auto* features = reinterpret_cast<T*>(sums + count);
   for (int i = threadIdx.x; i < count; i += blockDim.x) sums[i] = 0;
@@ -170,25 +189,37 @@ __global__ void __launch_bounds__(kMaxThreads)
     __syncthreads();
     block.for_each_bin(order, [&](const auto& bin, int plane, int64_t at) {
       const Real g = __ldg(cotangent + at);
-      bin.template spread<kMax>(g, reader(features + plane),
-                                [&](int pixel, Real term) { add(plane + pixel, g, term); });
+      bin.template scatter_gradient<kMax>(
+          g, reader(features + plane), [&](int pixel, Real term) { add(plane + pixel, g, term); });
     });
     __syncthreads();
   };
   if constexpr (kExact) {
-    auto* peaks = reinterpret_cast<ShortPeak<T>*>(features + (kMax ? count : 0));
-    const auto whole_peak = [&](int cell) { return reinterpret_cast<Real*>(sums + cell); };
-    scatter([&](int cell, Real g, Real) { raise_peak(whole_peak(cell), g); });
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      peaks[i] = ShortPeak<T>(*whole_peak(i));
-      *whole_peak(i) = 0;
+    auto* peaks = reinterpret_cast<ShortPeak<T>*>(features + (kMax ? cells : 0));
+    const auto whole_peak = [&](int i) { return reinterpret_cast<Real*>(sums + i); };
+#pragma unroll 1
+    for (int first = 0;;) {
+      scatter([&](int cell, Real g, Real) {
+        if (const unsigned i = cell - first; i < count) raise_peak(whole_peak(i), g);
+      });
+      for (int i = threadIdx.x; i < count; i += blockDim.x) {
+        peaks[i] = ShortPeak<T>(*whole_peak(i));
+        *whole_peak(i) = 0;
+      }
+      scatter([&](int cell, Real, Real term) {
+        if (const unsigned i = cell - first; i < count) {
+          add_exactly<true>(peaks[i].rounded_up(), sums + i, plan.fraction_bits, term);
+        }
+      });
+      block.for_each_cell([&](int64_t at, int cell) {
+        if (const unsigned i = cell - first; i < count) {
+          gradient[at] = T(exact_sum(peaks[i].rounded_up(), sums[i], plan.fraction_bits));
+        }
+      });
+      if ((first += count) >= cells) return;
+      __syncthreads();
+      for (int i = threadIdx.x; i < count; i += blockDim.x) sums[i] = 0;
     }
-    scatter([&](int cell, Real, Real term) {
-      add_exactly<true>(peaks[cell].rounded_up(), sums + cell, plan.fraction_bits, term);
-    });
-    block.for_each_cell([&](int64_t at, int cell) {
-      gradient[at] = T(exact_sum(peaks[cell].rounded_up(), sums[cell], plan.fraction_bits));
-    });
   } else {
     scatter([&](int cell, Real, Real term) { atomicAdd(sums + cell, term); });
     block.for_each_cell([&](int64_t at, int cell) { gradient[at] = T(sums[cell]); });
@@ -197,16 +228,18 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <typename T>
 void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
-  const Plan plan(p, sizeof(T), 2 * kMaxThreads, false);
+  const Plan plan(p, sizeof(T), 0, 2 * kMaxThreads, false);
   launch(p.max ? forward_kernel<T, true> : forward_kernel<T, false>, plan.blocks, plan.threads,
          plan.bytes, stream, p, plan, result);
 }
 
 template <typename T>
 void backward(const Problem<T>& p, const Gradients<T>& d, cudaStream_t stream) {
-  const bool exact = d.deterministic;
+  const int feature_bytes = p.max * sizeof(T);
+  // Only the reproducible kernel can go through a plane in bands.
+  const bool exact = d.deterministic || !fit(p, feature_bytes + sizeof(Compute<T>));
   const int sum_bytes = exact ? sizeof(int64_t) + sizeof(ShortPeak<T>) : sizeof(Compute<T>);
-  const Plan plan(p, sum_bytes + p.max * sizeof(T), kMaxThreads, true);
+  const Plan plan(p, feature_bytes, sum_bytes, kMaxThreads, true);
   const auto kernel =
       p.max ? (exact ? backward_kernel<T, true, true> : backward_kernel<T, true, false>)
             : (exact ? backward_kernel<T, false, true> : backward_kernel<T, false, false>);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/floats.cuh"
-#include "common/launch.cuh"
+#include "jax_ops/launch.cuh"
 #include "roi/roi.h"
 
 namespace jax_ops::roi {
@@ -143,7 +143,7 @@ struct Bin {
   // Calls add(pixel, term) for the terms of one channel's gradient. Their magnitudes add up to at
   // most that of the cotangent.
   template <bool kMax, typename Read, typename Add>
-  __device__ __forceinline__ void spread(Real cotangent, Read read, Add add) const {
+  __device__ __forceinline__ void scatter_gradient(Real cotangent, Read read, Add add) const {
     if (y.count <= 0 || x.count <= 0) return;
     if constexpr (kMax) {
       Real best = 0, best_i = 0, best_j = 0;
@@ -159,14 +159,14 @@ struct Bin {
       add_column(v, h.high, cotangent * h.fraction, add);
     } else {
       cotangent = cotangent * y.factor * x.factor;
-      y.for_each_pixel([&](int row, Real weight) { spread_row(row, cotangent * weight, add); });
+      y.for_each_pixel([&](int row, Real weight) { scatter_row(row, cotangent * weight, add); });
     }
   }
 
  private:
   // Each pixel takes one term for all samples. This inner loop is faster by samples than by pixels.
   template <typename Add>
-  __device__ __forceinline__ void spread_row(int row, Real share, Add add) const {
+  __device__ __forceinline__ void scatter_row(int row, Real share, Add add) const {
     const int start = row * x.size;
     Sample<Real> h = x[0];
     Real left = 1 - h.fraction, right = h.fraction;

@@ -1,19 +1,20 @@
 #include "roi/general.cuh"
-#include "roi/patches.cuh"
 #include "roi/planes.cuh"
+#include "roi/tiles.cuh"
 
 namespace jax_ops::roi {
 
 template <typename T>
 void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
-  if (p.path == Path::kPlanes) return planes::forward(p, result, stream);
+  if (p.path == Path::kPlanes && planes::fit(p, sizeof(T)))
+    return planes::forward(p, result, stream);
   general::forward(p, result, stream);
 }
 
 template <typename T>
 void backward(const Problem<T>& p, Gradients<T> d, cudaStream_t stream) {
   if (p.path == Path::kPlanes) return planes::backward(p, d, stream);
-  if (p.path == Path::kPatches) return patches::backward(p, d, stream);
+  if (p.path == Path::kTiles) return tiles::backward(p, d, stream);
   general::backward(p, d, stream);
 }
 

@@ -1,11 +1,12 @@
 // Region pooling: the problem and its launchers.
 //
-// The kernels know nothing of boxes. jax_ops/roi/geometry.py turns each into a span of samples for
-// every row and every column of bins, so the four ops differ only in that and in `Channels`.
+// The kernels know nothing of boxes. jax_ops/_src/roi/geometry.py turns each into a span of samples
+// for every row and every column of bins, so the four ops differ only in that and in `Channels`.
 #pragma once
 
-#include "common/floats.h"
-#include "common/sink.h"
+#include "common/accumulator.h"
+#include "jax_ops/errors.h"
+#include "jax_ops/floats.h"
 
 namespace jax_ops::roi {
 
@@ -21,16 +22,17 @@ struct alignas(16) Span {
 };
 
 // Which channel of the map bin b of output channel k reads.
-enum class Channels {
+enum class Channels : int32_t {
   kSame,        // k
   kBinsInside,  // k * bins + b
   kBinsOutside  // b * outputs + k
 };
 
-enum class Path {
-  kGeneral,  // Any problem with channels last. Gradients are summed in the type of arithmetic.
+enum class Path : int32_t {
+  kGeneral,  // Any problem, with channels last if backward. Gradients are summed in the type of
+             // arithmetic.
   kPlanes,   // Position-sensitive pooling of one small map, in either layout.
-  kPatches   // The gradient of the mean with `Channels::kSame`, and channels last.
+  kTiles     // The gradient of the mean with `Channels::kSame`, and channels last.
 };
 
 template <typename T>
@@ -63,9 +65,9 @@ struct Problem {
 template <typename T>
 struct Gradients {
   const T* cotangent;  // (boxes, bins, outputs), or if planar (boxes, outputs, bins).
-  const int4* bounds;  // For kPatches, (boxes): the first and last row and column that it touches.
+  const int4* bounds;  // For kTiles, (boxes): the first and last row and column that it touches.
   T* maps[kMaxLevels];
-  Sink<Compute<T>> sinks[kMaxLevels];  // For kGeneral, in place of `maps`.
+  Accumulator<Compute<T>> accumulators[kMaxLevels];  // For kGeneral, in place of `maps`.
   bool deterministic;
 };
 

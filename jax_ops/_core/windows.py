@@ -118,11 +118,16 @@ class Window:
         axes = zip(self.padded(spatial), self.span, self.stride, strict=True)
         return tuple((n - span) // stride + 1 for n, span, stride in axes)
 
-    def attribute(self) -> np.ndarray:
-        """The window as `parse_window` in ffi/common/handler.h reads it."""
+    def attributes(self) -> dict[str, dict[str, np.int32]]:
+        """The axes z, y and x, each as a `WindowAxis` of ffi/common/attributes.h."""
         axes = zip(self.size, self.stride, self.dilation, self.padding, strict=True)
         rows = [(size, stride, dilation, *pair) for size, stride, dilation, pair in axes]
-        return np.array([(1, 1, 1, 0, 0)] * (MAX_RANK - len(rows)) + rows, np.int64).ravel()
+        rows = [(1, 1, 1, 0, 0)] * (MAX_RANK - len(rows)) + rows
+        fields = "size", "stride", "dilation", "low", "high"
+        return {
+            name: dict(zip(fields, map(np.int32, row), strict=True))
+            for name, row in zip("zyx", rows, strict=True)
+        }
 
 
 def three_axes(spatial: Sequence[int]) -> tuple[int, ...]:

@@ -11,7 +11,6 @@ import numpy as np
 from jax_ops._core import extension, tiling
 from jax_ops._core.groups import fold, group_count, unfold
 from jax_ops._core.op import Arrays
-from jax_ops.activations.formulas import NAMES
 from jax_ops.activations.options import Activation, Normalization
 
 Groups = Sequence[int | None]
@@ -20,10 +19,6 @@ THREADS = 256
 DEPTH, BACKWARD_DEPTH = 16, 32  # Rows that a thread goes through, for one load of its channels.
 LONG_PLANE = 8192  # From here on a plane has its own blocks.
 MAX_PERIOD = 2**26  # With a pack, a period makes a row of less than 2**30 values.
-
-
-def _formula(options: Activation) -> np.int64:
-    return np.int64(NAMES.index(options.name))
 
 
 def _type(shape: Sequence[int], dtype: Any, wanted: Any = True) -> jax.ShapeDtypeStruct:
@@ -44,7 +39,7 @@ def _elementwise(
         return [jnp.zeros(t.shape, t.dtype) for t in types]
     operands = [*(fold(array, groups, shape) for array in args), absent][:2]
     operands.append(fold(cotangent[0], groups, dense) if cotangent else absent)
-    return extension.call("activation", types, *operands, formula=_formula(options))
+    return extension.call("activation", types, *operands, formula=options.name)
 
 
 def elementwise(options: Activation, groups: Groups, *args: jax.Array) -> Arrays:
@@ -58,18 +53,18 @@ def elementwise_backward(options: Activation, wanted: Groups, *args: jax.Array) 
     return tuple(unfold(r, group_count(args), n, a) for r, n, a in triples if n is not None)
 
 
-class _Plan(NamedTuple):
-    """The fields of `ScaleBias` in ffi/activations/activations.h."""
+class _Tile(NamedTuple):
+    """The fields of `ScaleBiasTile` in ffi/activations/activations.h."""
 
     row: int
     width: int
-    teams: int
+    height: int
     depth: int
 
     @classmethod
-    def of(cls, size: Any, period: int, pack: int, depth: int) -> "_Plan":
+    def of(cls, size: Any, period: int, pack: int, depth: int) -> "_Tile":
         row = math.lcm(period, pack)
-        # Any plan gives the right result, so a symbolic size gets a guess.
+        # Any tile gives the right result, so a symbolic size gets a guess.
         rows = -(-size // row) if isinstance(size, int) else 1024
         # Short columns leave the threads to a wider block. Long ones share it, and their sums.
         most = max(32, THREADS >> (-(-rows // depth) - 1).bit_length())
@@ -78,7 +73,7 @@ class _Plan(NamedTuple):
 
     def bands(self, size: Any, pack: int) -> Any:
         spare = (size % pack + pack - 1) // pack * pack  # A pack, unless the size is whole ones.
-        return (size + spare - 1) // (self.row * self.teams * self.depth) + 1
+        return (size + spare - 1) // (self.row * self.height * self.depth) + 1
 
 
 def _scale_bias(options: Activation, args: Arrays, result: bool, sums: bool) -> Arrays:
@@ -95,13 +90,13 @@ def _scale_bias(options: Activation, args: Arrays, result: bool, sums: bool) -> 
     copies, repeats = (outer, 1) if planes else (1, inner)
     count, period = (groups * outer * channels, 1) if planes else (groups, channels * inner)
     size, pack = inner if planes else outer * period, 16 // x.dtype.itemsize
-    plan = _Plan.of(size, period, pack, BACKWARD_DEPTH if cotangent else DEPTH)
-    bands, spread = plan.bands(size, pack), (groups, copies, channels, repeats)
+    tile = _Tile.of(size, period, pack, BACKWARD_DEPTH if cotangent else DEPTH)
+    bands, spread = tile.bands(size, pack), (groups, copies, channels, repeats)
     y, parts = extension.call(
         "scale_bias_activation",
         [
             _type((count, size), x.dtype, result),
-            _type((count, bands, 2, plan.row), scale.dtype, sums),
+            _type((count if sums else 0, bands, 2, tile.row), scale.dtype),
         ],
         fold(x, groups, (count, size)),
         *(
@@ -109,11 +104,11 @@ def _scale_bias(options: Activation, args: Arrays, result: bool, sums: bool) -> 
             for p in (scale, bias)
         ),
         fold(cotangent[0], groups, (count, size)) if cotangent else jnp.zeros(0, x.dtype),
-        formula=_formula(options),
-        plan=np.array(plan, np.int64),
+        formula=options.name,
+        tile={field: np.int32(value) for field, value in tile._asdict().items()},
     )
     if sums:
-        parts = parts.reshape(count, bands, 2, plan.row // period, period).sum((1, 3))
+        parts = parts.reshape(count, bands, 2, tile.row // period, period).sum((1, 3))
         parts = jnp.moveaxis(parts, 1, 0).reshape(2, *spread).sum((2, 4))
     return y, parts
 
@@ -136,4 +131,4 @@ def normalize(options: Normalization, groups: Groups, *args: jax.Array) -> Array
     """The result, or given a cotangent too, the gradient."""
     flags = {name: getattr(options, name) for name in ("softmax", "subtract_max", "darknet")}
     axes = options.axis, options.axis + 1
-    return (tiling.map_rows("normalize_channels", *axes, groups[0], args, 4, **flags),)
+    return (tiling.map_rows("normalize_channels", *axes, groups[0], args, 4, options=flags),)

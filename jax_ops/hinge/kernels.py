@@ -67,9 +67,10 @@ class _Problem:
         slots = tables * math.prod(weights.shape[1:3]) * (options.tree.nodes + 1)
         self.table = extension.scratch(slots * 2 * self.real.itemsize)
         self.attributes: dict[str, Any] = {
-            "window": window.attribute(),
+            **window.attributes(),
             "fern": options.tree.fern,
             "channels_last": last,
+            "deterministic": options.deterministic,
         }
 
     def restore_x(self, gradient: jax.Array) -> jax.Array:
@@ -103,7 +104,6 @@ def backward(options: Options, groups: Sequence[int | None], *args: jax.Array) -
         (*types, problem.table, sums),
         *problem.operands,
         cotangent.astype(problem.real).reshape(cotangent.shape[0], *problem.kernel_shape),
-        deterministic=options.deterministic,
         **problem.attributes,
     )
     if groups[0] is not None:

@@ -53,7 +53,8 @@ def _cross_entropy(
     types: dict[str, Any] = dict.fromkeys(STATS, (rows, real))
     types |= {"prediction": (rows, np.dtype("int32")), "gradient": (shape, logits.dtype)}
     plain = given.indexed and not (options.smoothing or options.softcap or "prediction" in results)
-    plan, scratch = tiling.plan(logits, 1, "gradient" in results, state_words=3 if plain else 10)
+    timeout, scratch = tiling.plan(logits, 1, state_words=3 if plain else 10)
+    ignore_index = NO_INDEX if options.ignore_index is None else options.ignore_index
     outputs = extension.call(
         "cross_entropy",
         [jax.ShapeDtypeStruct(s if n in results else (0,), t) for n, (s, t) in types.items()]
@@ -67,13 +68,15 @@ def _cross_entropy(
         per_group(given.scale),
         per_row(d_loss),
         per_row(d_log_sum),
-        tiling=plan,
-        groups=np.int64(groups),
-        ignore_index=np.int64(NO_INDEX if options.ignore_index is None else options.ignore_index),
-        smoothing=np.float64(options.smoothing),
-        z_loss=np.float64(options.z_loss),
-        softcap=np.float64(options.softcap or 0),
-        shard=options.shard,
+        timeout=timeout,
+        vmap_size=np.int64(groups),
+        options={
+            "ignore_index": np.int64(ignore_index),
+            "smoothing": np.float64(options.smoothing),
+            "z_loss": np.float64(options.z_loss),
+            "softcap": np.float64(options.softcap or 0),
+            "shard": options.shard,
+        },
     )
     return dict(zip(types, outputs, strict=False)), groups
 

@@ -20,8 +20,8 @@ def _call(
             name,
             [jax.ShapeDtypeStruct(shape, array.dtype)],
             array.reshape(options.shape(batch, three_axes(given), options.channels(array.shape))),
-            window=options.window.attribute(),
             planar=not options.channels_last,
+            **options.window.attributes(),
         )
     return sharding.vary_like([result], [array])[0].reshape(options.shape(batch, spatial, channels))
 

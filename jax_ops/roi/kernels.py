@@ -14,7 +14,9 @@ from jax_ops._core.groups import fold, group_count
 from jax_ops._core.op import Arrays
 from jax_ops.roi.options import Channels, Pooling
 
-PLANE_BYTES = 96 * 1024  # The shared memory that a block has on every supported card.
+# Planes up to this size are faster through shared memory. On a card with less of it, the handler
+# goes through them in bands.
+PLANE_BYTES = 96 * 1024
 LINE_BYTES = 128
 LEAST_BANK = 4  # With so many neighbouring channels for a bin, reading the array itself is faster.
 
@@ -24,12 +26,12 @@ class Path(enum.IntEnum):
 
     GENERAL = 0
     PLANES = 1
-    PATCHES = 2
+    TILES = 2
 
 
 def _path(options: Pooling, maps: Arrays, backward: bool) -> Path:
     if options.mapping == Channels.SAME:
-        return Path.PATCHES if backward and not options.max else Path.GENERAL
+        return Path.TILES if backward and not options.max else Path.GENERAL
     banked = options.mapping == Channels.BINS_OUTSIDE and options.outputs(maps[0]) >= LEAST_BANK
     if banked and options.channels_last and not (backward and options.deterministic):
         return Path.GENERAL
@@ -69,11 +71,18 @@ class _Problem:
         if not (options.batched and self.copies == groups and len(maps) == 1):
             self.locate(sources, per_group, apart)
 
-        numbers = options.channels(maps[0]), options.sample_limit, options.mapping, path
-        flags = options.max, self.planar_maps, self.planar_result
+        heights, widths = np.array([options.size(m) for m in maps], np.int32).T.copy()
         self.attributes: dict[str, Any] = {
-            "options": np.array([*numbers, *flags], np.int64),
-            "sizes": np.array([options.size(m) for m in maps], np.int64).ravel(),
+            "channels": np.int32(options.channels(maps[0])),
+            "sample_limit": np.int32(options.sample_limit),
+            "mapping": np.int32(options.mapping),
+            "path": np.int32(path),
+            "max": options.max,
+            "planar_maps": self.planar_maps,
+            "planar_result": self.planar_result,
+            "deterministic": options.deterministic,
+            "heights": heights,
+            "widths": widths,
         }
         inner = (outputs, *options.bins) if self.planar_result else (*options.bins, outputs)
         self.shape = (count, *inner)
@@ -165,12 +174,11 @@ def backward(options: Pooling, wanted: Sequence[int | None], *args: jax.Array) -
             problem.spans,
             problem.sources,
             problem.ranges,
-            _bounds(options, problem.spans) if path == Path.PATCHES else jnp.zeros(0, jnp.int32),
+            _bounds(options, problem.spans) if path == Path.TILES else jnp.zeros(0, jnp.int32),
             problem.to_kernel(
                 problem.folded(cotangent, groups, len(problem.boxes)), problem.planar_result
             ),
             *(problem.maps if options.max else ()),
-            deterministic=options.deterministic,
             **problem.attributes,
         )
     results = []

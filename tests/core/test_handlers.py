@@ -34,7 +34,8 @@ def test_hinge_forward(change, message):
             "hinge_forward",
             (y, extension.scratch(shapes["table"])),
             *(x, thresholds, np.zeros((1, 1, 1, 3), "int32"), weights),
-            window=Window.over((4,), 2, 1, 0, 1).attribute(),
+            **Window.over((4,), 2, 1, 0, 1).attributes(),
+            deterministic=False,
             fern=False,
             channels_last=False,
         )

@@ -4,11 +4,17 @@ import sys
 
 import jax
 
+from tests import spy
 from tests.paths import CASES
+from tests.paths.case import NO_GRAPHS
 
 jax.config.update("jax_disable_most_optimizations", True)
+spy.stop_poisoning()
 chosen = [case for case in CASES if case.name.startswith(tuple(sys.argv[1:]) or "")]
 for case in chosen:
     print(case.name, flush=True)
-    jax.block_until_ready(case.run("cuda"))
+    lowered, arrays = case.lower_spied()
+    program = lowered.compile(NO_GRAPHS)
+    jax.block_until_ready(program(*arrays))
+    spy.misaligned(program, arrays, spy.EVERY_BUFFER)
 print(f"{len(chosen)} cases ran")

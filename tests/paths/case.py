@@ -4,7 +4,10 @@ from collections.abc import Callable
 
 import jax
 
+from tests import spy
 from tests.helpers import normal, with_gradients
+
+NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Case:
         result = jax.eval_shape(op, *arrays)
         arrays = jax.device_put((normal(7, result.shape, result.dtype), *arrays))
         return jax.jit(with_gradients(op)).lower(*arrays), arrays
+
+    def lower_spied(self):
+        with spy.installed():
+            return self.lower("cuda")
 
     def run(self, implementation):
         lowered, arrays = self.lower(implementation)

@@ -25,6 +25,9 @@ SHAPES = [
     (2, 150, 333),  # Columns that are not aligned.
     (2, 1001, 70),  # Columns in parts.
     (2, 30_001, 3),
+    (8, 700, 49),  # On an H100 the largest tiles, which other cards have to split.
+    (2, 350, 4225),
+    (3, 23_000),
 ]
 
 
@@ -41,7 +44,7 @@ def arrays(name, shape, dtype):
 
 def impatient(*arrays, **options):
     """Parts that do each other's work rather than wait."""
-    with mock.patch.object(tiling, "PATIENCE", 0):
+    with mock.patch.object(tiling, "TIMEOUT", 0):
         jax.clear_caches()
         return jax_ops.softmax(*arrays, **options)
 

@@ -15,7 +15,9 @@ ROWS = [
     ("ps_roi_align", 21, 27, 3),  # Planes.
     ("ps_roi_align", 9, 260, 2),  # The kernel's result is planar.
     ("ps_roi_align", 80, 8, 2),  # Few planes fit.
-    ("ps_roi_align", 170, 8, 2),  # None does.
+    ("ps_roi_align", 97, 8, 2),  # With 64 KB of shared memory, sums go through a plane in bands,
+    ("ps_roi_align", 150, 8, 2),  # and the forward pass reads this one in place.
+    ("ps_roi_align", 170, 8, 2),  # No plane fits.
 ]
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import pytest
 from tests import spy
 from tests.helpers import assert_close
 from tests.paths import CASES, long_axes
+from tests.paths.case import NO_GRAPHS
 
 pytestmark = pytest.mark.gpu
 # XLA leaves short runs of kernels out of its graphs.
@@ -32,8 +34,7 @@ def on_the_host(case):
 
 @pytest.mark.parametrize("case", [*CASES, *long_axes.cases()], ids=lambda case: case.name)
 def test_kernels_fill_poisoned_buffers_with_what_the_lowering_gives(case):
-    with spy.installed():
-        lowered, arrays = case.lower("cuda")
+    lowered, arrays = case.lower_spied()
     assert spy.PREFIX in lowered.as_text()
     program = lowered.compile()
     first = program(*arrays)
@@ -47,13 +48,18 @@ def test_kernels_fill_poisoned_buffers_with_what_the_lowering_gives(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_kernels_run_in_a_cuda_graph(case):
+def test_kernels_run_in_a_cuda_graph_and_on_slices(case):
     before = spy.captures()
-    with spy.installed():
-        lowered, arrays = case.lower("cuda")
-    plain, graph = lowered.compile({"xla_gpu_enable_command_buffer": ""}), lowered.compile(GRAPHS)
+    lowered, arrays = case.lower_spied()
+    plain, graph = lowered.compile(NO_GRAPHS), lowered.compile(GRAPHS)
     expected = jax.block_until_ready(plain(*arrays))
     assert spy.captures() == before
     for _ in range(4):  # XLA may warm up, then records, and replays while the addresses stay.
         assert_close(graph(*arrays), expected)
     assert spy.captures() > before
+
+    assert_close(spy.misaligned(plain, arrays, spy.EVERY_BUFFER), expected)
+    for bit in itertools.count():  # Each alone, since arrays may then differ in their alignment.
+        if (got := spy.misaligned(plain, arrays, 1 << bit)) is None:
+            break
+        assert_close(got, expected)

@@ -1,8 +1,8 @@
-#include "patches/patches.h"
+#include "im2col/im2col.h"
 
 #include <numeric>
 
-namespace jax_ops::patches {
+namespace jax_ops::columns {
 
 Problem simplified(Problem p) {
   if (p.planar) return {p.window, p.images * p.channels, 1, true};
@@ -15,4 +15,4 @@ Problem simplified(Problem p) {
   return p;
 }
 
-}  // namespace jax_ops::patches
+}  // namespace jax_ops::columns

@@ -1,10 +1,11 @@
 // im2col and col2im: the problem and its launchers.
 #pragma once
 
-#include "common/floats.h"
 #include "common/window.h"
+#include "jax_ops/errors.h"
+#include "jax_ops/floats.h"
 
-namespace jax_ops::patches {
+namespace jax_ops::columns {
 
 // The image is (images, *input, channels), and its columns are (images, *output, taps, channels).
 // If planar, they are (images, channels, *input) and (images, channels, taps, *output).
@@ -30,4 +31,4 @@ void move_back(const Problem& problem, int value_bytes, const void* columns, voi
 template <typename T>
 void col2im(const Problem& problem, const T* columns, T* image, cudaStream_t stream);
 
-}  // namespace jax_ops::patches
+}  // namespace jax_ops::columns

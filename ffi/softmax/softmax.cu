@@ -1,9 +1,9 @@
 // Softmax, log-softmax and their gradients, as programs for rows.cuh.
 
 #include "common/rows.cuh"
-#include "losses/losses.h"
+#include "softmax/softmax.h"
 
-namespace jax_ops::losses {
+namespace jax_ops::softmax {
 namespace {
 
 template <typename T, typename Base = RowMap<T, 1>>
@@ -15,15 +15,15 @@ struct Softmax : Base {
 
   bool log;
 
-  __device__ void add(State& state, const Row&, Batch, Values& x) const { state.add(x[0]); }
+  __device__ void add(State& state, const Row&, Fragment, Values& x) const { state.add(x[0]); }
   __device__ void close(Row& row, const State& state, bool) const {
-    row = {state.top, log ? state.logarithm() : state.inverse()};
+    row = {state.row_max, log ? state.logarithm() : state.inverse()};
   }
-  __device__ void map(const Row& row, Batch, Values& values) const {
+  __device__ void map(const Row& row, Fragment, Values& values) const {
     if (log) {
-      for (auto& x : values[0]) x = (x - row.top) - row.factor;
+      for (auto& x : values[0]) x = (x - row.row_max) - row.factor;
     } else {
-      for (auto& x : values[0]) x = exp_for<T>(x - row.top) * row.factor;
+      for (auto& x : values[0]) x = exp_for<T>(x - row.row_max) * row.factor;
     }
   }
 };
@@ -40,7 +40,7 @@ struct SoftmaxBackward : Base {
     __device__ void merge(const State& other) { sum += other.sum; }
   };
 
-  __device__ void add(State& state, const Row&, Batch, Values& values) const {
+  __device__ void add(State& state, const Row&, Fragment, Values& values) const {
     const auto &y = values[0], &g = values[1];
     Compute<T> sum = 0;
     for (int i = 0; i < kPack<T>; ++i) {
@@ -49,7 +49,7 @@ struct SoftmaxBackward : Base {
     state.sum += sum;
   }
   __device__ void close(Row& row, const State& state, bool) const { row.factor = state.sum; }
-  __device__ void map(const Row& row, Batch, Values& values) const {
+  __device__ void map(const Row& row, Fragment, Values& values) const {
     auto &y = values[0], &g = values[1];
     for (int i = 0; i < kPack<T>; ++i) {
       if (y[i] != 0) y[i] *= g[i] - row.factor;
@@ -70,7 +70,7 @@ struct LogSoftmaxBackward : Base {
     __device__ void merge(const State& other) { powers.merge(other.powers), sum += other.sum; }
   };
 
-  __device__ void add(State& state, const Row&, Batch, Values& values) const {
+  __device__ void add(State& state, const Row&, Fragment, Values& values) const {
     const auto &x = values[0], &g = values[1];
     state.powers.add(x);
     Compute<T> sum = 0;
@@ -80,12 +80,12 @@ struct LogSoftmaxBackward : Base {
     state.sum += sum;
   }
   __device__ void close(Row& row, const State& state, bool) const {
-    row = {state.powers.top, state.sum * state.powers.inverse()};
+    row = {state.powers.row_max, state.sum * state.powers.inverse()};
   }
-  __device__ void map(const Row& row, Batch, Values& values) const {
+  __device__ void map(const Row& row, Fragment, Values& values) const {
     auto &x = values[0], &g = values[1];
     for (int i = 0; i < kPack<T>; ++i) {
-      const auto gradient = g[i] - exp_for<T>(x[i] - row.top) * row.factor;
+      const auto gradient = g[i] - exp_for<T>(x[i] - row.row_max) * row.factor;
       x[i] = x[i] == kFiller ? 0 : gradient;
     }
   }
@@ -94,21 +94,21 @@ struct LogSoftmaxBackward : Base {
 }  // namespace
 
 template <typename T>
-void softmax(const Tiling& tiling, bool log, const T* x, T* y, cudaStream_t stream) {
-  run_rows(Softmax<T>{{{x}, y}, log}, tiling, stream);
+void forward(const Rows& rows, bool log, const T* x, T* y, cudaStream_t stream) {
+  run_rows(Softmax<T>{{{x}, y}, log}, rows, stream);
 }
 
 template <typename T>
-void softmax_backward(const Tiling& tiling, bool log, const T* kept, const T* cotangent,
-                      T* gradient, cudaStream_t stream) {
+void backward(const Rows& rows, bool log, const T* kept, const T* cotangent, T* gradient,
+              cudaStream_t stream) {
   const RowMap<T, 2> arrays{{kept, cotangent}, gradient};
-  if (log) return run_rows(LogSoftmaxBackward<T>{arrays}, tiling, stream);
-  run_rows(SoftmaxBackward<T>{arrays}, tiling, stream);
+  if (log) return run_rows(LogSoftmaxBackward<T>{arrays}, rows, stream);
+  run_rows(SoftmaxBackward<T>{arrays}, rows, stream);
 }
 
-#define INSTANTIATE(T)                                                    \
-  template void softmax(const Tiling&, bool, const T*, T*, cudaStream_t); \
-  template void softmax_backward(const Tiling&, bool, const T*, const T*, T*, cudaStream_t);
+#define INSTANTIATE(T)                                                  \
+  template void forward(const Rows&, bool, const T*, T*, cudaStream_t); \
+  template void backward(const Rows&, bool, const T*, const T*, T*, cudaStream_t);
 JAX_OPS_EACH_FLOAT(INSTANTIATE)
 
-}  // namespace jax_ops::losses
+}  // namespace jax_ops::softmax

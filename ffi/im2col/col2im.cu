@@ -4,10 +4,10 @@
 #include <numeric>
 
 #include "common/floats.cuh"
-#include "common/launch.cuh"
-#include "patches/patches.h"
+#include "im2col/im2col.h"
+#include "jax_ops/launch.cuh"
 
-namespace jax_ops::patches {
+namespace jax_ops::columns {
 namespace {
 
 // The x in [0, modulus) for which x * value leaves 1. The two have no common factor.
@@ -96,14 +96,14 @@ template <typename T, int V, bool kDilated, int N, int kRows, int kColumns>
 __global__ void __launch_bounds__(256, 4)
     kernel(const __grid_constant__ Plan p, const Vector<T, V>* __restrict__ columns,
            Vector<T, V>* __restrict__ image) {
-  int64_t group = thread_index();
-  const int vector = p.vectors.take(group);
-  const Cover x = p.axes[2].cover<kDilated>(p.axes[2].pixels.take(group));
-  const Cover y = p.axes[1].cover<kDilated>(p.axes[1].pixels.take(group));
-  const Cover z = p.axes[0].cover<kDilated>(p.axes[0].pixels.take(group));
-  if (group * N >= p.images) return;
-  const int images = min(p.images - group * N, int64_t{N});
-  columns += group * N * p.columns_pitch + z.offset + y.offset + x.offset + vector;
+  int64_t chunk = thread_index();
+  const int vector = p.vectors.take(chunk);
+  const Cover x = p.axes[2].cover<kDilated>(p.axes[2].pixels.take(chunk));
+  const Cover y = p.axes[1].cover<kDilated>(p.axes[1].pixels.take(chunk));
+  const Cover z = p.axes[0].cover<kDilated>(p.axes[0].pixels.take(chunk));
+  if (chunk * N >= p.images) return;
+  const int images = min(p.images - chunk * N, int64_t{N});
+  columns += chunk * N * p.columns_pitch + z.offset + y.offset + x.offset + vector;
 
   Compute<T> sums[N][V] = {};
 #pragma unroll 1
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(256, 4)
       }
     }
   }
-  image += thread_index() + group * (N - 1) * p.image_pitch;
+  image += thread_index() + chunk * (N - 1) * p.image_pitch;
 #pragma unroll
   for (int n = 0; n < N; ++n) {
     Vector<T, V> result;
@@ -147,7 +147,9 @@ __global__ void __launch_bounds__(256, 4)
 template <typename T, int V = kPack<T>>
 void run(const Problem& p, const T* columns, T* image, cudaStream_t stream) {
   if constexpr (V > 1) {
-    if (p.channels % V) return run<T, V / 2>(p, columns, image, stream);
+    if (p.channels % V || !aligned_to(V * sizeof(T), columns, image)) {
+      return run<T, V / 2>(p, columns, image, stream);
+    }
   }
   const Plan plan(p, p.channels / V);
   const Window& w = p.window;
@@ -179,4 +181,4 @@ void col2im(const Problem& problem, const T* columns, T* image, cudaStream_t str
 #define INSTANTIATE(T) template void col2im(const Problem&, const T*, T*, cudaStream_t);
 JAX_OPS_EACH_FLOAT(INSTANTIATE)
 
-}  // namespace jax_ops::patches
+}  // namespace jax_ops::columns

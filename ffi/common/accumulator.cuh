@@ -8,14 +8,14 @@
 #include <cuda/std/limits>
 #include <vector>
 
-#include "common/launch.cuh"
-#include "common/sink.h"
+#include "common/accumulator.h"
+#include "jax_ops/launch.cuh"
 
 namespace jax_ops {
 
 enum class Pass { kFloat, kPeak, kFixed };
 
-namespace sink_detail {
+namespace accumulator_detail {
 
 // When an element has a term that is not finite, its sum holds these flags instead.
 constexpr unsigned long long kPlusInfinity = 1, kMinusInfinity = 2, kBoth = 3;
@@ -41,7 +41,7 @@ __device__ __forceinline__ void add_in_halves(unsigned long long* sum, unsigned 
   atomicAdd(halves + 1, static_cast<unsigned>(term >> 32) + carry);
 }
 
-}  // namespace sink_detail
+}  // namespace accumulator_detail
 
 // The first pass of a reproducible sum. Magnitudes order as their bits do, with NaN above infinity.
 __device__ inline void raise_peak(float* peak, float term) {
@@ -54,7 +54,7 @@ __device__ inline void raise_peak(double* peak, double term) {
 // The second pass, in shared memory or global. Like the peak, the sum starts at 0.
 template <bool kShared, typename Real>
 __device__ __forceinline__ void add_exactly(Real peak, int64_t* sum, int fraction_bits, Real term) {
-  using namespace sink_detail;
+  using namespace accumulator_detail;
   auto* bits = reinterpret_cast<unsigned long long*>(sum);
   if (isfinite(peak)) {
     const long long fixed = llrint(shifted(term, shift_for(peak, fraction_bits), peak));
@@ -67,7 +67,7 @@ __device__ __forceinline__ void add_exactly(Real peak, int64_t* sum, int fractio
 // The value of a reproducible sum after both passes.
 template <typename Real>
 __device__ __forceinline__ Real exact_sum(Real peak, int64_t sum, int fraction_bits) {
-  using namespace sink_detail;
+  using namespace accumulator_detail;
   using Limits = cuda::std::numeric_limits<Real>;
   if (isfinite(peak)) return shifted(sum, -shift_for(peak, fraction_bits), peak);
   return sum == kPlusInfinity    ? Limits::infinity()
@@ -75,7 +75,7 @@ __device__ __forceinline__ Real exact_sum(Real peak, int64_t sum, int fraction_b
                                  : Limits::quiet_NaN();
 }
 
-namespace sink_detail {
+namespace accumulator_detail {
 
 // Out of line, to keep the fast path of a kernel short.
 template <typename Real>
@@ -84,47 +84,49 @@ __device__ __noinline__ void add_slowly(Pass pass, Real* peak, int64_t* sum, int
 }
 
 template <typename Real>
-__global__ void finish(Sink<Real> sink, bool reproducible) {
+__global__ void finish(Accumulator<Real> accumulator, bool reproducible) {
   const int64_t i = thread_index();
-  if (i >= sink.count) return;
-  Real& value = sink.values.data[i];
-  value = reproducible ? exact_sum(value, sink.sums[i], sink.fraction_bits)
-                       : static_cast<Real>(__longlong_as_double(sink.sums[i]));
+  if (i >= accumulator.count) return;
+  Real& value = accumulator.values.data[i];
+  value = reproducible ? exact_sum(value, accumulator.sums[i], accumulator.fraction_bits)
+                       : static_cast<Real>(__longlong_as_double(accumulator.sums[i]));
 }
 
-}  // namespace sink_detail
+}  // namespace accumulator_detail
 
 template <typename Real>
-__device__ __forceinline__ void add(const Sink<Real>& sink, Pass pass, int64_t group, int64_t index,
-                                    Real term) {
+__device__ __forceinline__ void add(const Accumulator<Real>& accumulator, Pass pass,
+                                    int64_t vmap_index, int64_t index, Real term) {
   if (term == 0) return;
-  index += group * sink.values.stride;
-  Real* value = sink.values.data + index;
+  index += vmap_index * accumulator.values.stride;
+  Real* value = accumulator.values.data + index;
   if (pass != Pass::kFloat) {
-    sink_detail::add_slowly(pass, value, sink.sums + index, sink.fraction_bits, term);
-  } else if (sink.in_double) {
-    atomicAdd(reinterpret_cast<double*>(sink.sums + index), double{term});
+    accumulator_detail::add_slowly(pass, value, accumulator.sums + index, accumulator.fraction_bits,
+                                   term);
+  } else if (accumulator.in_double) {
+    atomicAdd(reinterpret_cast<double*>(accumulator.sums + index), double{term});
   } else {
     atomicAdd(value, term);
   }
 }
 
-// Fills the sinks with the terms that `run(pass)` adds. Each run must make the same terms.
+// Fills the accumulators with the terms that `run(pass)` adds. Each run must make the same terms.
 template <typename Real, typename Run>
-void accumulate(const std::vector<Sink<Real>>& sinks, bool reproducible, cudaStream_t stream,
-                Run run) {
-  for (const auto& sink : sinks) {
-    if (!sink.wanted()) continue;
-    check(cudaMemsetAsync(sink.values.data, 0, sink.count * sizeof(Real), stream));
-    if (reproducible || sink.in_double) {
-      check(cudaMemsetAsync(sink.sums, 0, sink.count * sizeof(int64_t), stream));
+void accumulate(const std::vector<Accumulator<Real>>& accumulators, bool reproducible,
+                cudaStream_t stream, Run run) {
+  for (const auto& accumulator : accumulators) {
+    if (!accumulator.wanted()) continue;
+    check(cudaMemsetAsync(accumulator.values.data, 0, accumulator.count * sizeof(Real), stream));
+    if (reproducible || accumulator.in_double) {
+      check(cudaMemsetAsync(accumulator.sums, 0, accumulator.count * sizeof(int64_t), stream));
     }
   }
   if (reproducible) run(Pass::kPeak);
   run(reproducible ? Pass::kFixed : Pass::kFloat);
-  for (const auto& sink : sinks) {
-    if (reproducible || sink.in_double) {
-      launch_over(sink_detail::finish<Real>, sink.count, stream, sink, reproducible);
+  for (const auto& accumulator : accumulators) {
+    if (reproducible || accumulator.in_double) {
+      launch_over(accumulator_detail::finish<Real>, accumulator.count, stream, accumulator,
+                  reproducible);
     }
   }
 }

@@ -1,11 +1,13 @@
 // Integer helpers for host and device code.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <cstdint>
 
+#ifdef __CUDACC__
 #define JAX_OPS_INLINE __host__ __device__ __forceinline__
+#else
+#define JAX_OPS_INLINE inline
+#endif
 
 namespace jax_ops {
 
@@ -18,6 +20,14 @@ JAX_OPS_INLINE constexpr int ceil_log2(int64_t n) {
   int bits = 0;
   while ((int64_t{1} << bits) < n) ++bits;
   return bits;
+}
+
+// Whether all the pointers are multiples of `bytes`, a power of two. A null one is.
+//
+// XLA passes a slice to a custom call in place, so a buffer is aligned to its element and no more.
+template <typename... Pointers>
+JAX_OPS_INLINE bool aligned_to(int bytes, Pointers... pointers) {
+  return ((reinterpret_cast<uintptr_t>(pointers) | ...) & (bytes - 1)) == 0;
 }
 
 // Divides numbers in [0, 2**31) by a positive constant, with a product and a shift.
@@ -54,14 +64,14 @@ struct Radix {
   }
 };
 
-// An array with a leading group axis, which is how `vmap` reaches a kernel. With a stride of 0
-// all groups share one array: an input is broadcast, and an output is summed.
+// An array whose first axis is the vmap axis, which stands for all of the caller's `vmap`s. With a
+// stride of 0 all its indices share one array: an input is broadcast, and an output is summed.
 template <typename T>
-struct Grouped {
+struct Mapped {
   T* data;
   int64_t stride;
 
-  JAX_OPS_INLINE T* operator[](int64_t group) const { return data + group * stride; }
+  JAX_OPS_INLINE T* operator[](int64_t vmap_index) const { return data + vmap_index * stride; }
 };
 
 }  // namespace jax_ops

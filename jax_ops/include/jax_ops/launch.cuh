@@ -3,9 +3,10 @@
 
 #include <algorithm>
 #include <climits>
+#include <cstdlib>
 
-#include "common/errors.h"
-#include "common/numbers.h"
+#include "jax_ops/errors.h"
+#include "jax_ops/numbers.h"
 
 namespace jax_ops {
 
@@ -18,14 +19,21 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
-// The most shared memory that one block can have, in bytes.
-inline int shared_limit() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+// The most shared memory that one block can have, in bytes: 64 KB on a T4, 227 KB on an H100.
+// JAX_OPS_SHARED_MEMORY lowers it, so that tests can take a smaller card's paths on a larger one.
+inline int shared_limit() {
+  static const char* const setting = std::getenv("JAX_OPS_SHARED_MEMORY");
+  static const int cap = setting ? std::max(std::atoi(setting), 64 * 1024) : INT_MAX;
+  return std::min(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), cap);
+}
 
 // Lets a kernel have more than 48 KB of shared memory on this device. It always asks for the
 // limit, so that threads that launch one kernel with different sizes cannot undo each other.
 template <typename... Params>
 void allow_shared(void (*kernel)(Params...), size_t bytes) {
   if (bytes <= 48 * 1024) return;
+  require(bytes <= static_cast<size_t>(shared_limit()),
+          "a block needs more shared memory than the device has");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit()));
 }
 

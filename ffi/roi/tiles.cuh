@@ -1,20 +1,20 @@
 // The gradient of the mean, without atomics and so always reproducible.
 //
-// A warp owns a patch of 4 x 4 pixels of 32 * V channels, and keeps their sums in registers. It
-// goes through the boxes that touch the patch in order. Bilinear weights are separable: for each
+// A warp owns a tile of 4 x 4 pixels of 32 * V channels, and keeps their sums in registers. It
+// goes through the boxes that touch the tile in order. Bilinear weights are separable: for each
 // box the lanes work out the weights of 8 bins on 4 rows, and the same for the columns.
 #pragma once
 
 #include "roi/pool.cuh"
 
-namespace jax_ops::roi::patches {
+namespace jax_ops::roi::tiles {
 
 constexpr int kSide = 4;
 constexpr int kWarps = 4;
 constexpr int kBins = kWarp / kSide;
 constexpr int kMostFloatBoxes = 1 << 14;  // With more for an image, a float32 sum loses 6 bits.
 
-// The weights of 8 bins on a patch's 4 rows or columns, one in each lane.
+// The weights of 8 bins on a tile's 4 rows or columns, one in each lane.
 template <typename Real>
 struct Weights {
   Real own = 0;
@@ -43,7 +43,7 @@ struct Weights {
   }
 };
 
-// How many patches the levels up to each one have in an image.
+// How many tiles the levels up to each one have in an image.
 struct Counts {
   int64_t upto[kMaxLevels], slices, warps;
 };
@@ -56,15 +56,14 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : 4)
   const int lane = threadIdx.x % kWarp;
   int64_t task = thread_index() / kWarp;
   if (task >= counts.warps) return;
-  // The coarse levels go first, since more boxes touch each of their patches.
-  int patch = counts.upto[p.levels - 1] - 1 - take_digit(task, counts.upto[p.levels - 1]),
-      level = 0;
+  // The coarse levels go first, since more boxes touch each of their tiles.
+  int tile = counts.upto[p.levels - 1] - 1 - take_digit(task, counts.upto[p.levels - 1]), level = 0;
   const int64_t channel = (take_digit(task, counts.slices) * kWarp + lane) * V;
   const int image = task;
-  while (patch >= counts.upto[level]) ++level;
-  if (level > 0) patch -= counts.upto[level - 1];
+  while (tile >= counts.upto[level]) ++level;
+  if (level > 0) tile -= counts.upto[level - 1];
   const int height = p.level[level].height, width = p.level[level].width;
-  const int left = take_digit(patch, ceil_div(width, kSide)) * kSide, top = patch * kSide;
+  const int left = take_digit(tile, ceil_div(width, kSide)) * kSide, top = tile * kSide;
   const T* cotangent = d.cotangent + min(channel, int64_t{p.channels - V});
 
   Sum sums[kSide][kSide][V] = {};
@@ -127,20 +126,20 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 8 ? 2 : 4)
 template <typename T>
 void backward(const Problem<T>& p, const Gradients<T>& d, cudaStream_t stream) {
   const bool crowded = sizeof(T) < 8 && p.boxes / p.images > kMostFloatBoxes;
-  const bool wide = !crowded && p.channels % 4 == 0 && p.channels > kWarp;
+  bool wide = !crowded && p.channels % 4 == 0 && p.channels > kWarp;
+  for (T* map : d.maps) wide &= aligned_to(alignof(Vector<T, 4>), map, d.cotangent);
   Counts counts{};
-  int64_t patches = 0;
+  int64_t tiles = 0;
   for (int l = 0; l < p.levels; ++l) {
-    if (d.maps[l])
-      patches += ceil_div(p.level[l].height, kSide) * ceil_div(p.level[l].width, kSide);
-    counts.upto[l] = patches;
+    if (d.maps[l]) tiles += ceil_div(p.level[l].height, kSide) * ceil_div(p.level[l].width, kSide);
+    counts.upto[l] = tiles;
   }
-  require(patches <= INT_MAX, "the maps are too large");
+  require(tiles <= INT_MAX, "the maps are too large");
   counts.slices = ceil_div(p.channels, kWarp * (wide ? 4 : 1));
-  counts.warps = patches * counts.slices * p.images;
+  counts.warps = tiles * counts.slices * p.images;
   const auto narrow = crowded ? kernel<T, 1, double> : kernel<T, 1>;
   launch(wide ? kernel<T, 4> : narrow, ceil_div(counts.warps, kWarps), kWarps * kWarp, 0, stream, p,
          d, counts);
 }
 
-}  // namespace jax_ops::roi::patches
+}  // namespace jax_ops::roi::tiles

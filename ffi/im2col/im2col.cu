@@ -1,24 +1,22 @@
 // im2col is bound by its stores. In both layouts a warp writes consecutive values, and a block
 // reads a small part of the image many times, from the L1 cache.
 
-#include <cuda/std/bit>
-
 #include "common/floats.cuh"
-#include "common/launch.cuh"
 #include "common/shared.cuh"
-#include "patches/patches.h"
+#include "im2col/im2col.h"
+#include "jax_ops/launch.cuh"
 
-namespace jax_ops::patches {
+namespace jax_ops::columns {
 namespace {
 
-constexpr int kMaxTeam = 256, kMaxBatches = 4;
+constexpr int kMaxRowThreads = 256, kMaxRounds = 4;
 constexpr int kMaxPositions = 256, kPlanarThreads = 512;
 
 // Units of under 8 bytes need more loads on their way, and gain from small blocks that overlap.
 template <typename Unit>
 constexpr bool kNarrow = sizeof(Unit) < 8;
 template <typename Unit>
-constexpr int kBatch = kNarrow<Unit> ? 8 : 4;  // Loads that a thread starts before it stores any.
+constexpr int kUnroll = kNarrow<Unit> ? 8 : 4;  // Loads that a thread starts before it stores any.
 template <typename Unit>
 constexpr int kThreads = kNarrow<Unit> ? 256 : 1024;
 
@@ -28,7 +26,7 @@ __device__ __forceinline__ void stream_out(Value* to, Value value) {
   using Narrow = std::conditional_t<sizeof(Value) == 2, uint16_t, uint32_t>;
   using Wide = std::conditional_t<sizeof(Value) == 8, uint2, uint4>;
   using Bits = std::conditional_t<kNarrow<Value>, Narrow, Wide>;
-  __stcs(reinterpret_cast<Bits*>(to), cuda::std::bit_cast<Bits>(value));
+  __stcs(reinterpret_cast<Bits*>(to), bit_cast<Bits>(value));
 }
 
 // Turns an index over all images into its image and the corner of a window. It counts every
@@ -81,7 +79,9 @@ __global__ void planar_kernel(const __grid_constant__ Problem p,
 template <typename Unit, int V = 8 / sizeof(Unit)>
 void planar(const Problem& p, const Unit* image, Unit* columns, cudaStream_t stream) {
   if constexpr (V > 1) {
-    if (p.window.output[2] % V) return planar<Unit, V / 2>(p, image, columns, stream);
+    if (p.window.output[2] % V || !aligned_to(V * sizeof(Unit), columns)) {
+      return planar<Unit, V / 2>(p, image, columns, stream);
+    }
   }
   const int64_t blocks = ceil_div(p.images * p.window.output_plane() / V, kPlanarThreads);
   launch(planar_kernel<Unit, V>, blocks, kPlanarThreads, 0, stream, p, Positions(p.window, V),
@@ -89,18 +89,18 @@ void planar(const Problem& p, const Unit* image, Unit* columns, cudaStream_t str
 }
 
 // With channels last, each position has a row of `length` units. A block owns `count` rows, or one
-// of `parts` parts of each. Its threads form `teams` teams of `team`, which take the rows in turn.
+// of `parts` parts of each. It has `row_threads` threads for each of `height` rows at a time.
 struct Share {
-  int units, length, parts, team, teams, count;
+  int units, length, parts, row_threads, height, count;
   int64_t rows;
 
-  Share(const Problem& p, int units, int threads, int batch)
+  Share(const Problem& p, int units, int threads, int unroll)
       : units(units), length(p.window.taps() * units) {
-    parts = ceil_div(length, kMaxTeam);
-    team = parts == 1 ? length : ceil_div(length, int64_t{parts} * kWarp) * kWarp;
-    teams = std::min(threads / team, kMaxPositions / batch);
+    parts = ceil_div(length, kMaxRowThreads);
+    row_threads = parts == 1 ? length : ceil_div(length, int64_t{parts} * kWarp) * kWarp;
+    height = std::min(threads / row_threads, kMaxPositions / unroll);
     rows = p.images * p.window.output_plane();
-    const int step = teams * batch, most = std::min(kMaxBatches, kMaxPositions / step);
+    const int step = height * unroll, most = std::min(kMaxRounds, kMaxPositions / step);
     count = step * std::clamp<int64_t>(rows * parts / step / (16 * multiprocessors()), 1, most);
   }
 };
@@ -123,7 +123,8 @@ __global__ void __launch_bounds__(kThreads<Unit>)
   const Window& w = p.window;
   // Columns that were just written have their end in the L2 cache.
   unsigned tile = kRoute == Route::kBack ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const int64_t place = int64_t{take_digit(tile, s.parts)} * s.team + threadIdx.x % s.team;
+  const int64_t place =
+      int64_t{take_digit(tile, s.parts)} * s.row_threads + threadIdx.x % s.row_threads;
   const int64_t first = int64_t{tile} * s.count;
   const int count = min(s.rows - first, int64_t{s.count});
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
@@ -144,18 +145,18 @@ __global__ void __launch_bounds__(kThreads<Unit>)
   };
   const Unit* source = from + (kRoute == Route::kBack ? in_columns : in_image);
   Unit* target = to + (kRoute == Route::kBack ? in_image : in_columns);
-  for (int start = threadIdx.x / s.team; start < count; start += kBatch<Unit> * s.teams) {
-    Unit values[kBatch<Unit>];
+  for (int start = threadIdx.x / s.row_threads; start < count; start += kUnroll<Unit> * s.height) {
+    Unit values[kUnroll<Unit>];
 #pragma unroll
-    for (int n = 0; n < kBatch<Unit>; ++n) {
-      const int i = min(start + n * s.teams, count - 1);
+    for (int n = 0; n < kUnroll<Unit>; ++n) {
+      const int i = min(start + n * s.height, count - 1);
       values[n] = kRoute == Route::kBack ? source[int64_t{i} * s.length]
                   : inside(i)            ? source[origins[i]]
                                          : Unit{};
     }
 #pragma unroll
-    for (int n = 0; n < kBatch<Unit>; ++n) {
-      const int i = start + n * s.teams;
+    for (int n = 0; n < kUnroll<Unit>; ++n) {
+      const int i = start + n * s.height;
       if (i >= count) break;
       if constexpr (kRoute == Route::kBack) {
         if (inside(i)) stream_out(target + origins[i], values[n]);
@@ -185,26 +186,27 @@ void run(const Problem& p, int64_t pixel_bytes, bool back, const void* source, v
   if constexpr (sizeof(Unit) < 16) {
     if (p.planar) return planar(p, from, to, stream);
   }
-  const Share s(p, pixel_bytes / sizeof(Unit), kThreads<Unit>, kBatch<Unit>);
+  const Share s(p, pixel_bytes / sizeof(Unit), kThreads<Unit>, kUnroll<Unit>);
   auto kernel = back ? rows_kernel<Unit, Route::kBack> : rows_kernel<Unit, Route::kDirect>;
   size_t row_bytes = sizeof(int4) + sizeof(int64_t);
   if constexpr (kNarrow<Unit>) {
-    if (!back && s.parts == 1) {
+    if (!back && s.parts == 1 && aligned_to(16, to)) {
       kernel = rows_kernel<Unit, Route::kStaged>, row_bytes += s.length * sizeof(Unit);
     }
   }
-  launch(kernel, ceil_div(s.rows, s.count) * s.parts, s.team * s.teams, s.count * row_bytes, stream,
-         p, Positions(p.window, 1), s, from, to);
+  launch(kernel, ceil_div(s.rows, s.count) * s.parts, s.row_threads * s.height, s.count * row_bytes,
+         stream, p, Positions(p.window, 1), s, from, to);
 }
 
-// In the widest units that a pixel is made of.
+// In the widest units that a pixel is made of, and that both arrays are aligned to.
 void move(const Problem& p, int value_bytes, bool back, const void* from, void* to,
           cudaStream_t stream) {
   const int64_t bytes = int64_t{p.channels} * value_bytes;
-  const auto widest = bytes % 16 == 0  ? run<uint4>
-                      : bytes % 8 == 0 ? run<uint64_t>
-                      : bytes % 4 == 0 ? run<uint32_t>
-                                       : run<uint16_t>;
+  const auto suits = [&](int unit) { return bytes % unit == 0 && aligned_to(unit, from, to); };
+  const auto widest = suits(16)  ? run<uint4>
+                      : suits(8) ? run<uint64_t>
+                      : suits(4) ? run<uint32_t>
+                                 : run<uint16_t>;
   widest(p, bytes, back, from, to, stream);
 }
 
@@ -220,4 +222,4 @@ void move_back(const Problem& problem, int value_bytes, const void* columns, voi
   move(problem, value_bytes, true, columns, image, stream);
 }
 
-}  // namespace jax_ops::patches
+}  // namespace jax_ops::columns

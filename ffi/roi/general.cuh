@@ -56,11 +56,11 @@ __device__ __forceinline__ auto reader(const T* map, int pixel_pitch) {
   };
 }
 
-template <typename T, int V, bool kMax>
+template <typename T, int V, bool kMax, bool kAnyLayout = false>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Problem<T> p, Grid grid, T* result) {
-  const int pixel_pitch = V == 1 && p.planar_maps ? 1 : p.channels;
-  with_bin<V, V == 1>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
+  const int pixel_pitch = kAnyLayout && p.planar_maps ? 1 : p.channels;
+  with_bin<V, kAnyLayout>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
     *reinterpret_cast<Vector<T, V>*>(result + to) =
         bin.template pool<kMax, T, V>(reader<V>(p.level[level].map + from, pixel_pitch));
   });
@@ -90,8 +90,11 @@ void forward(const Problem<T>& p, T* result, cudaStream_t stream) {
     if (!suits) return forward<T, V / 2>(p, result, stream);
   }
   const Grid grid(p, V);
-  launch(p.max ? forward_kernel<T, V, true> : forward_kernel<T, V, false>, grid.blocks, kThreads, 0,
-         stream, p, grid, result);
+  auto kernel = p.max ? forward_kernel<T, V, true> : forward_kernel<T, V, false>;
+  if (p.planar_maps || p.planar_result) {
+    kernel = p.max ? forward_kernel<T, 1, true, true> : forward_kernel<T, 1, false, true>;
+  }
+  launch(kernel, grid.blocks, kThreads, 0, stream, p, grid, result);
 }
 
 template <typename T>

@@ -16,8 +16,10 @@ def why_no_kernels() -> str | None:
     if device in extension.cuda_devices():
         return extension.obstacle()
     reason = f"JAX's default device is a {device.platform.upper()}, not an NVIDIA GPU"
-    if extension.MODULE and extension.MODULE.driver_version() and not extension.cuda_devices():
-        reason += '. There is an NVIDIA driver: check JAX_PLATFORMS, and install "jax[cuda13]"'
+    driver = extension.MODULE.driver_version() if extension.MODULE else 0
+    if driver and not extension.cuda_devices():
+        extra = "cuda13" if driver >= 13000 else "cuda12"
+        reason += f'. There is an NVIDIA driver: check JAX_PLATFORMS, and install "jax[{extra}]"'
     return reason
 
 

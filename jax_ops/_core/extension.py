@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,15 +12,26 @@ import jax
 import numpy as np
 
 TARGET_PREFIX = "jax_ops_"
+OLDEST_CAPABILITY = 7.5
+_REBUILD = "install jax_ops again here, with --force-reinstall --no-deps --no-cache-dir"
+
+
+def _why_unbuilt() -> str:
+    try:
+        reason = importlib.import_module("jax_ops._unbuilt").REASON
+    except ModuleNotFoundError:
+        return (
+            f"jax_ops is imported from {Path(__file__).parents[1]}, where its CUDA kernels are not "
+            "built. Install it, and run Python from another folder or with -P"
+        )
+    return f"jax_ops was built without its CUDA kernels: {reason}, and {_REBUILD}"
 
 
 def _load() -> tuple[ModuleType | None, str | None]:
     try:
         module = importlib.import_module("jax_ops._ffi")
     except ModuleNotFoundError:
-        return None, (
-            "jax_ops was built without its CUDA kernels. Put nvcc on PATH and install it again"
-        )
+        return None, _why_unbuilt()
     except ImportError as error:
         return None, f"the compiled module of jax_ops does not load ({error}). Install it again"
     for name, handler in module.handlers().items():
@@ -40,15 +53,20 @@ def cuda_version(number: int) -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
-def runs_on(architectures: str, capability: str) -> bool:
-    """Whether code built for CMake's `architectures` runs on a card of, say, capability "8.6"."""
+def runs_on(architectures: str, capability: str, *, ptx: bool = True) -> bool:
+    """Whether code built for CMake's `architectures` runs on a card of, say, capability "8.6".
+
+    Only machine code counts if not `ptx`. The build has resolved keywords such as "native".
+    """
     card = round(float(capability) * 10)
-    for entry in architectures.split():
-        name, _, form = entry.partition("-")
-        if not name.isdigit():  # Such as "native": only the driver can tell.
+    for number, suffix, form in re.findall(r"(\d+)([af]?)(-real|-virtual)?", architectures):
+        target = int(number)
+        # "90a" is for that card alone. Machine code, and "100f" in either form, is for the later
+        # cards of its major version too. Other PTX is for every later card.
+        near = card == target if suffix == "a" else card >= target and card // 10 == target // 10
+        if form != "-virtual" and near:
             return True
-        # Machine code runs within one major version, and PTX on every later card.
-        if card >= int(name) and (form != "real" or card // 10 == int(name) // 10):
+        if form != "-real" and ptx and (near if suffix else card >= target):
             return True
     return False
 
@@ -63,15 +81,28 @@ def obstacle() -> str | None:
         return _LOAD_FAILURE
     for device in cuda_devices():
         driver, runtime = MODULE.driver_version(), MODULE.runtime_version
+        capability = device.compute_capability
+        card = f"the {device.device_kind}, of compute capability {capability}"
+        versions = (
+            f"the kernels were built with CUDA {cuda_version(runtime)}, but the driver has "
+            f"CUDA {cuda_version(driver)}"
+        )
+        if float(capability) < OLDEST_CAPABILITY:
+            return f"{card}, is too old: the kernels need {OLDEST_CAPABILITY} or more"
         if driver // 1000 < runtime // 1000:
             return (
-                f"the kernels were built with CUDA {cuda_version(runtime)}, but the driver has "
-                f"CUDA {cuda_version(driver)}. Update the driver, or build with an older nvcc"
+                f"{versions}. Update the driver, or put an nvcc of CUDA {driver // 1000} (12.4 or "
+                f"later) on PATH and {_REBUILD}"
             )
-        if not runs_on(MODULE.architectures, device.compute_capability):
+        if not runs_on(MODULE.architectures, capability):
             return (
-                f"the kernels were built for architectures {MODULE.architectures}, but the "
-                f"{device.device_kind} has compute capability {device.compute_capability}"
+                f"the kernels were built for architectures {MODULE.architectures}, not for {card}. "
+                f"Leave CUDAARCHS unset, and {_REBUILD}"
+            )
+        if driver < runtime and not runs_on(MODULE.architectures, capability, ptx=False):
+            return (
+                f"{versions}, which cannot compile their PTX. They have no machine code for "
+                f"{card}. Update the driver, or {_REBUILD}"
             )
     return None
 

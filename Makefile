@@ -8,8 +8,12 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 JAX := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo 'jax[cuda13]' || echo 'jax[cuda12]'),jax)
 KERNELS := $(shell find ffi -type f)
 NATIVE := $(KERNELS) $(wildcard tests/*.cc)
+# Without a driver nothing could run the kernels, which take minutes to build.
+JAX_OPS_CUDA ?= $(if $(DRIVER)$(CUDAARCHS),AUTO,OFF)
+WHEEL_ARCHITECTURES := 75-real;80-real;90-real;100-real;120
+PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo test sanitize bench docs lint format install
+.PHONY: demo test sanitize bench docs lint format install wheel
 
 demo: install
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -37,9 +41,23 @@ format: install
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-install: $(VENV)/installed
+install: $(VENV)/installed-$(JAX_OPS_CUDA)
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt $(KERNELS)
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable '.[dev]' '$(JAX)'
+# The name holds the setting, so that a change of it builds again. pip shows the compiler's progress
+# only with --verbose.
+$(VENV)/installed-$(JAX_OPS_CUDA): pyproject.toml CMakeLists.txt \
+                                   $(wildcard build_backend/*.py) $(KERNELS) | $(BIN)/pip
+	rm -f $(VENV)/installed*
+	JAX_OPS_CUDA=$(JAX_OPS_CUDA) $(PIP) install --verbose --no-compile --editable '.[dev]' '$(JAX)'
 	touch $@
+
+wheel: | $(BIN)/pip
+	$(PIP) install --quiet auditwheel build patchelf
+	rm -rf build/wheel dist/*.whl
+	JAX_OPS_CUDA=ON CUDAARCHS='$(WHEEL_ARCHITECTURES)' \
+	  $(BIN)/python -m build --wheel --outdir build/wheel -Cbuild-dir=build/wheel/cmake
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	$(BIN)/auditwheel show dist/*.whl
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)

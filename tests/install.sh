@@ -3,8 +3,8 @@
 #
 #   tests/install.sh OLDEST_PYTHON NEWEST_PYTHON
 #
-# The first gets the oldest supported JAX, and the second the newest. Each source is tried with the
-# kernels and without, and the Pythons take turns. It needs nvcc, and builds the kernels three times.
+# The first gets the oldest supported JAX, and the second the newest. It builds the kernels three
+# times, once in a mount namespace that hides every nvcc. It needs Linux, g++ and unshare.
 set -euo pipefail
 [ $# -eq 2 ] || { sed -n '2,7s/^# \?//p' "$0"; exit 2; }
 repository=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
@@ -13,55 +13,52 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone --quiet "$repository" source
 cp source/examples/digits.py .
+unset JAX_OPS_CUDA CUDAARCHS
 
 declare -A python=([oldest]=$1 [newest]=$2) jax=([oldest]='jax==0.10.2' [newest]=jax)
-pip_in() { "$1/bin/pip" --quiet --disable-pip-version-check "${@:2}"; }
+install=(env/bin/pip install --quiet --disable-pip-version-check --no-cache-dir --no-compile)
 
-# Runs a command in which CMake finds nvcc, or does not.
-building() {
-  if [ "$1" = kernels ]; then
-    "${@:2}"
-  else
-    echo "set(CMAKE_IGNORE_PATH \"$(dirname "$(command -v nvcc)")\" /usr/local/cuda/bin)" >plain.cmake
-    CMAKE_TOOLCHAIN_FILE=$work/plain.cmake "${@:2}"
-  fi
+without_nvcc() {
+  env -u CUDACXX -u CUDA_HOME -u CUDA_PATH unshare --map-root-user --mount bash -ec '
+    for nvcc in $(type -ap nvcc) /usr/local/cuda*/bin/nvcc; do
+      [ ! -f "$nvcc" ] || mount --bind /dev/null "$nvcc"
+    done
+    exec "$@"' - "$@"
 }
 
+# check AGE ARCHITECTURES TARGET [PREFIX...] installs TARGET, with PREFIX before the command.
+# ARCHITECTURES is a pattern for the row of that name in the package's report.
 check() {
-  local source=$1 kind=$2 age=$3 start=$SECONDS target
-  rm -rf env dist
+  local age=$1 architectures=$2 target=$3 start=$SECONDS report accuracy
+  echo "== $target, $age Python and JAX ${*:4}"
+  rm -rf env
   "${python[$age]}" -m venv env
-  pip_in env install build
-  case $source in
-    wheel) building "$kind" env/bin/python -m build --wheel -o dist source >/dev/null ;;
-    sdist) env/bin/python -m build --sdist -o dist source >/dev/null ;;
-  esac
-  target=git+file://localhost$repository  # Older pips need the host.
-  [ "$source" = git ] || target=file://$(echo "$work"/dist/*)
-  building "$kind" pip_in env install --no-cache-dir --no-compile "jax_ops[examples] @ $target" \
-    "${jax[$age]}"
-  local installed=$((SECONDS - start))
+  "${@:4}" "${install[@]}" "jax_ops[examples] @ $target" "${jax[$age]}"
+  echo "Installed in $((SECONDS - start)) s"
 
-  env/bin/python - "$kind" <<'PYTHON'
-import sys
+  env/bin/python - <<'PYTHON'
 from importlib import metadata
 
 import jax_ops
 
 names = {file.name for file in metadata.files("jax_ops")}
 assert {"py.typed", "LICENSE"} <= names, names
-assert (jax_ops._core.extension.MODULE is not None) == (sys.argv[1] == "kernels")
+assert metadata.version("jax_ops") == jax_ops.__version__
 PYTHON
-  local accuracy
+  report=$(env/bin/python -m jax_ops)
+  echo "$report"
+  grep -Eq "^architectures +$architectures" <<<"$report"
   accuracy=$(env/bin/python digits.py | sed -n 's/^Test accuracy: \([0-9.]*\)%.*/\1/p')
-  echo "$source, $kind, $(env/bin/python -m jax_ops | awk '/^(jax|Python) /{printf "%s %s, ", $1, $2}')" \
-    "installed in $installed s, accuracy $accuracy%"
+  echo "Accuracy $accuracy%"
   [ "${accuracy%.*}" -ge 96 ]
 }
 
-check sdist plain newest
-check git plain newest
-check wheel plain oldest
-check wheel kernels newest
-check sdist kernels oldest
-check git kernels oldest
+git=git+file://localhost$repository  # Older pips need the host.
+check newest 'none: .*JAX_OPS_CUDA was OFF' "$git" env JAX_OPS_CUDA=OFF
+check oldest '[0-9].* \(CUDA 13' "$git" without_nvcc
+
+make -C source wheel PYTHON="${python[oldest]}"
+check newest '75-real 80-real 90-real 100-real 120 ' "file://$(echo "$work"/source/dist/*manylinux*.whl)"
+
+source/.venv/bin/python -m build --sdist --outdir . source
+check newest '80-real ' "file://$(echo "$work"/*.tar.gz)" env CUDAARCHS=80-real

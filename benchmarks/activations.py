@@ -16,31 +16,50 @@ from benchmarks import torch_peers
 from benchmarks.workload import (
     BF16_FLOPS_PER_MS,
     COPY_BYTES_PER_MS,
-    LOWERING,
     OURS,
+    REFERENCE,
     Pair,
     Workload,
 )
-from jax_ops.activations.formulas import NAMES
 
 SHAPE = (32, 304, 304, 64)
 TARGETS = {"float32": (0.52, 1.30), "bfloat16": (0.28, 0.70)}
 SHORT = {"float32": "f32", "bfloat16": "bf16"}
-# What a user of plain JAX would write.
+# Those of the random shapes.
+COMMON = ("leaky", "mish", "swish", "gelu", "tanh", "logistic", "elu")
+
+
+def _stair(x: jax.Array) -> jax.Array:
+    half = jnp.floor(jnp.floor(x) / 2)
+    return half + jax.nn.relu(x - (2 * half + 1))
+
+
+# What a user of plain JAX would write. `jnp.clip` would halve the slope at a kink.
 PLAIN: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "leaky": lambda x: jnp.where(x > 0, x, 0.1 * x),
-    "mish": jax.nn.mish,
-    "swish": jax.nn.silu,
-    "gelu": jax.nn.gelu,
-    "tanh": jnp.tanh,
+    "linear": lambda x: x,
     "logistic": jax.nn.sigmoid,
+    "loggy": lambda x: jnp.tanh(x / 2),
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "hardtan": lambda x: jnp.where(abs(x) < 1, x, jnp.sign(x)),
+    "leaky": lambda x: jnp.where(x > 0, x, 0.1 * x),
+    "relie": lambda x: jnp.where(x > 0, x, 0.01 * x),
+    "ramp": lambda x: jnp.where(x > 0, 1.1 * x, 0.1 * x),
+    "lhtan": lambda x: jnp.where(x >= 1, 0.999 + 0.001 * x, jnp.where(x > 0, x, 0.001 * x)),
+    "plse": lambda x: jnp.where(abs(x) > 4, 0.01 * x + 0.46 * jnp.sign(x), 0.125 * x) + 0.5,
+    "stair": _stair,
     "elu": jax.nn.elu,
+    "selu": jax.nn.selu,
+    "gelu": jax.nn.gelu,
+    "swish": jax.nn.silu,
+    "mish": jax.nn.mish,
 }
 
 
 def workloads() -> Iterator[Workload]:
     for dtype in TARGETS:
-        yield from (_activation(name, SHAPE, dtype, TARGETS[dtype]) for name in NAMES)
+        yield from (_activation(name, SHAPE, dtype, TARGETS[dtype]) for name in PLAIN)
     yield _scale_bias("act/scale-bias-mish", "mish", SHAPE, -1, (0.29, 0.75))
     yield _scale_bias("act/scale-bias-mish-planar", "mish", (32, 64, 304, 304), 1, (0.29, 0.75))
     yield _scale_bias("act/scale-bias-leaky", "leaky", SHAPE, -1, (0.29, 0.75))
@@ -49,9 +68,14 @@ def workloads() -> Iterator[Workload]:
     yield from map(_normalization, (False, True))
 
 
-def nearby(rng: random.Random, index: int) -> Workload:
+def nearby() -> Iterator[Workload]:
+    rng = random.Random(0)
+    return (_random(rng, index) for index in range(12))
+
+
+def _random(rng: random.Random, index: int) -> Workload:
     shape, axis = tuple(round(n * rng.uniform(0.6, 1.4)) for n in SHAPE), rng.choice((-1, 1))
-    name = rng.choice(list(PLAIN))
+    name = rng.choice(COMMON)
     if index % 3:
         shape = shape if axis == -1 else (shape[0], shape[3], *shape[1:3])
         workload = _scale_bias(f"act/scale-bias-{name}", name, shape, axis, None)
@@ -65,7 +89,7 @@ def _workload(
     description: str,
     types: list[tuple[tuple[int, ...], str, float]],
     op: Callable[..., jax.Array],
-    plain: Callable[..., jax.Array] | None,
+    plain: Callable[..., jax.Array],
     **more: Any,
 ) -> Workload:
     """`types` holds each argument's shape, dtype and deviation."""
@@ -79,14 +103,15 @@ def _workload(
     contenders: dict[str, Callable[..., jax.Array]] = {
         OURS: op,
         f"{OURS} cuda": functools.partial(op, implementation="cuda"),
-        LOWERING: functools.partial(op, implementation="xla"),
+        REFERENCE: functools.partial(op, implementation="xla"),
+        "jnp": plain,
     }
     return Workload(
         name=name,
         description=f"{' x '.join(map(str, shape))}, {dtype}{description}",
         arrays=arrays,
         differentiate=tuple(range(len(types))),
-        contenders=contenders | ({"jnp": plain} if plain else {}),
+        contenders=contenders,
         floor=more.pop("floor", (2 * once, 5 * once)),
         **more,
     )
@@ -108,7 +133,7 @@ def _activation(name: str, shape: tuple[int, ...], dtype: str, target: Pair | No
         "",
         [(shape, dtype, 1)],
         functools.partial(jax_ops.activation, name=name),
-        functools.partial(_plain, name) if name in PLAIN else None,
+        functools.partial(_plain, name),
         torch_contenders={"Torch": _torch_mish} if name == "mish" else {},
         target=target,
     )

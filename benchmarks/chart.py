@@ -1,39 +1,29 @@
-"""Draws the README's chart from the committed results."""
+"""Draws speed-ups as a bar chart."""
 
-import json
+from collections.abc import Mapping
 from pathlib import Path
 
-import matplotlib.pyplot as plt
+import matplotlib
+from matplotlib.figure import Figure
 
-from benchmarks.workload import OURS
+from benchmarks.results import AHEAD, BEHIND, LEVEL, Row
 
-RESULTS = Path(__file__).parent / "results"
-ROWS = (
-    *("hinge/2d", "hinge/forest", "softmax/attention", "softmax/vocab", "xent/llm"),
-    *("xent/cityscapes-nhwc", "roi/mask-rcnn", "roi/light-head", "im2col/stem-planar"),
-    *("deconv/dcgan", "deconv/fcn8", "deconv/vocoder", "deconv/unet3d", "act/scale-bias-mish"),
-)
+COLOURS = {AHEAD: "#3b7dd8", LEVEL: "#9aa0a6", BEHIND: "#d8643b"}
 
 
-def main() -> None:
-    results = json.loads((RESULTS / "h100.json").read_text())
-    plt.rcParams.update({"svg.hashsalt": "", "svg.fonttype": "none", "font.size": 9})
-    figure, plot = plt.subplots(figsize=(7.5, 4), layout="constrained")
-    for name in (name for name in ROWS[::-1] if name in results["workloads"]):
-        times = {
-            who: t["both"]["ms"] for who, t in results["workloads"][name]["contenders"].items()
-        }
-        best, peer = min((ms, who) for who, ms in times.items() if not who.startswith(OURS))
-        bar = plot.barh(name, best / times[OURS], color="#3b7dd8")
-        plot.bar_label(bar, [f"{times[OURS]:.3g} ms, {peer} {best:.3g}"], padding=4)
+@matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none", "font.size": 9})
+def draw(rows: Mapping[str, Row], path: Path) -> None:
+    """A bar for each of these rows, by title. Each must have a peer."""
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    plot = figure.subplots()
+    for title, row in reversed(list(rows.items())):
+        speedup, verdict = row.speedup("both"), row.verdict("both")
+        assert verdict
+        bar = plot.barh(title, speedup, color=COLOURS[verdict])
+        standing = "tie with" if verdict == LEVEL else f"{speedup:#.3g}x over"
+        plot.bar_label(bar, [f"{standing} {row.fastest_peer('both')}"], padding=4)
     plot.axvline(1, color="black", linewidth=0.8)
-    plot.margins(x=0.3, y=0.02)
-    plot.set_xlabel(
-        f"Times as fast as the fastest peer, in both passes ({results['setting']['device']})"
-    )
+    plot.margins(x=0.25, y=0.02)
+    plot.set_xlabel("Times as fast as the fastest peer, forward and backward")
     plot.spines[["top", "right"]].set_visible(False)
-    figure.savefig(RESULTS / "h100.svg", metadata={"Date": None, "Creator": None})
-
-
-if __name__ == "__main__":
-    main()
+    figure.savefig(path, metadata={"Date": None, "Creator": None})

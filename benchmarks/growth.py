@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from tabulate import tabulate
 
-from benchmarks import measure
-from benchmarks.__main__ import FAMILIES
-from benchmarks.workload import LOWERING, OURS, Workload
+from benchmarks import measure, tables
+from benchmarks.workload import OURS, REFERENCE, Workload
 
 FACTOR = 10
 # A workload for each op, small enough for the card, and which of its arguments hold the batch.
@@ -33,7 +32,7 @@ BATCHED = {
 
 
 def _pair(workload: Workload) -> tuple[Workload, Workload]:
-    """The workload and its larger twin, on the kernels and on the lowering."""
+    """The workload and one with a larger batch, on the kernels and on the reference."""
 
     def arrays(key: jax.Array) -> list[jax.Array]:
         return [
@@ -46,7 +45,7 @@ def _pair(workload: Workload) -> tuple[Workload, Workload]:
     op = workload.contenders[OURS]
     contenders = {
         OURS: functools.partial(op, implementation="cuda"),
-        LOWERING: functools.partial(op, implementation="xla"),
+        REFERENCE: functools.partial(op, implementation="xla"),
     }
     small = dataclasses.replace(workload, contenders=contenders, torch_contenders={})
     return small, dataclasses.replace(small, arrays=arrays)
@@ -54,7 +53,7 @@ def _pair(workload: Workload) -> tuple[Workload, Workload]:
 
 def _line(small: measure.Trial, large: measure.Trial) -> dict[str, str]:
     line, results = {"Workload": f"`{small.workload.name}`"}, (small.measure(), large.measure())
-    for title, name in (("cuda", OURS), ("xla", LOWERING)):
+    for title, name in (("cuda", OURS), ("xla", REFERENCE)):
         before, after = (result[name]["both"] for result in results)
         memory = [figures["scratch_bytes"] + figures["data_bytes"] for figures in (before, after)]
         line[f"Time, {title}"] = f"{after['ms'] / before['ms']:.1f}"
@@ -66,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
     parser.add_argument("output", type=Path, help="the Markdown file to write")
     output = parser.parse_args().output
-    chosen = [w for family in FAMILIES for w in family.workloads() if w.name in BATCHED]
+    chosen = tables.matching(list(BATCHED))
     with measure.Compiler() as compiler:
         trials = [[measure.Trial(w, True, compiler) for w in _pair(small)] for small in chosen]
     table = tabulate([_line(*pair) for pair in trials], "keys", "github", disable_numparse=True)

@@ -14,8 +14,8 @@ from jax import lax
 import jax_ops
 from benchmarks.workload import (
     COPY_BYTES_PER_MS,
-    LOWERING,
     OURS,
+    REFERENCE,
     SHARED_ACCESSES_PER_MS,
     Pair,
     Workload,
@@ -36,7 +36,6 @@ class Row:
     kind: str = "tree"
     extra: tuple[int, ...] = ()
     target: Pair | None = None
-    speedup: float = 1
 
 
 ROWS = [
@@ -45,7 +44,7 @@ ROWS = [
     Row("hinge/stem", 32, 3, 32, (224, 224), 5, 6, target=(0.7, 2.4)),
     Row("hinge/1d", 64, 32, 64, (4096,), 9, 6, target=(2.0, 7.0)),
     Row("hinge/3d", 2, 16, 16, (64, 64, 64), 3, 5, target=(0.6, 2.2)),
-    Row("hinge/forest", 8192, 784, 1000, (), None, 10, extra=(10,), speedup=3),
+    Row("hinge/forest", 8192, 784, 1000, (), None, 10, extra=(10,)),
 ]
 
 
@@ -56,7 +55,12 @@ def workloads() -> Iterator[Workload]:
             yield _workload(dataclasses.replace(row, name=f"{row.name}-planar"), 1)
 
 
-def nearby(rng: random.Random, index: int) -> Workload:
+def nearby() -> Iterator[Workload]:
+    rng = random.Random(0)
+    return (_random(rng, index) for index in range(12))
+
+
+def _random(rng: random.Random, index: int) -> Workload:
     def near(size: int) -> int:
         return max(round(size * rng.uniform(0.6, 1.4)), 1)
 
@@ -71,10 +75,8 @@ def nearby(rng: random.Random, index: int) -> Workload:
         depth=row.depth + rng.randint(-1, 1),
         extra=tuple(map(near, row.extra)),
         target=None,
-        speedup=1,
     )
-    workload = _workload(row, rng.choice((-1, 1)) if row.image else -1)
-    return dataclasses.replace(workload, time_peers=not row.image)
+    return _workload(row, rng.choice((-1, 1)) if row.image else -1)
 
 
 def _workload(row: Row, channel_axis: int) -> Workload:
@@ -111,13 +113,11 @@ def _workload(row: Row, channel_axis: int) -> Workload:
         contenders={
             OURS: op,
             f"{OURS} deterministic": functools.partial(op, deterministic=True),
-            LOWERING: functools.partial(op, implementation="xla"),
+            REFERENCE: functools.partial(op, implementation="xla"),
             "jnp": functools.partial(_all_at_once, row, channel_axis),
         },
         floor=_floor(row),
         target=row.target,
-        speedup=row.speedup,
-        rival=LOWERING if row.speedup > 1 else None,
     )
 
 

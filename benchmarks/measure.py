@@ -7,7 +7,8 @@ import os
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -17,13 +18,11 @@ from jax import lax
 from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks import torch_peers
-from benchmarks.workload import LOWERING, OURS, QUEUE_SECONDS, Workload
-from jax_ops._core.op import restrict
+from benchmarks.workload import OURS, PASSES, QUEUE_SECONDS, REFERENCE, Workload
 
 QUEUES = 5
 SLOW_SECONDS = 0.15  # A call that takes longer is timed once.
 FAST_MS = 0.1  # Below this the dispatch of a call shows.
-PASSES = ("forward", "both")
 Key = TypeVar("Key")
 
 
@@ -61,14 +60,16 @@ def milliseconds(
 
 def _both_passes(function: Callable[..., jax.Array], differentiate: Sequence[int]) -> Callable:
     def step(cotangent: jax.Array, *args: jax.Array) -> tuple:
-        mask = tuple(i in differentiate for i in range(len(args)))
-        restricted, varied = restrict(lambda *args: [function(*args)], args, mask)
-        (result,), pullback = jax.vjp(restricted, *varied)
+        def restricted(*varied: jax.Array) -> jax.Array:
+            given = dict(zip(differentiate, varied, strict=True))
+            return function(*(given.get(i, arg) for i, arg in enumerate(args)))
+
+        result, pullback = jax.vjp(restricted, *(args[i] for i in differentiate))
         if result.ndim == 0:  # A loss.
-            return result, *pullback((jnp.ones_like(result),))
+            return result, *pullback(jnp.ones_like(result))
         # A network has other work between the passes, so XLA may not fuse them here either.
         result, cotangent = lax.optimization_barrier((result, cotangent))
-        return result, *pullback((cotangent,))
+        return result, *pullback(cotangent)
 
     return step
 
@@ -76,6 +77,17 @@ def _both_passes(function: Callable[..., jax.Array], differentiate: Sequence[int
 def _relative_error(got: jax.Array, expected: jax.Array) -> jax.Array:
     got, expected = got.astype("float32"), expected.astype("float32")
     return jnp.sqrt(jnp.sum((got - expected) ** 2) / jnp.sum(expected**2))
+
+
+@contextlib.contextmanager
+def recording(failures: dict[str, str], name: str) -> Iterator[None]:
+    """Keeps an error under `name` and goes on, so that it does not end a long run."""
+    try:
+        yield
+    except Exception as error:
+        failures[name] = f"{type(error).__name__}: {error}"[:500]
+        if not isinstance(error, ModuleNotFoundError):
+            traceback.print_exc()
 
 
 class Compiler(contextlib.ExitStack):
@@ -107,15 +119,19 @@ class Compiler(contextlib.ExitStack):
 
 
 class Trial:
-    """A workload's programs. The compiler should be idle before `measure`."""
+    """A workload's programs. The compiler should be idle before `measure`.
+
+    Attributes:
+      failures: Why a contender has no figures. If the op or its reference fails, that is raised.
+    """
 
     def __init__(self, workload: Workload, peers: bool, compiler: Compiler) -> None:
-        self.workload, peers = workload, peers and workload.time_peers
+        self.workload, self.peers = workload, peers
         self.names = [name for name in workload.contenders if peers or name.startswith(OURS)]
-        self.with_torch = peers and torch_peers.installed("torch")
+        self.failures: dict[str, str] = {}
         key = jax.random.key(0)
         args = jax.eval_shape(workload.arrays, key)
-        result = jax.eval_shape(workload.contenders[LOWERING], *args)
+        result = jax.eval_shape(workload.contenders[REFERENCE], *args)
 
         def arrays(key: jax.Array) -> tuple[jax.Array, ...]:
             cotangent = jax.random.normal(jax.random.fold_in(key, 1), result.shape)
@@ -124,13 +140,21 @@ class Trial:
         start = compiler.lane()
         self.arrays = start(arrays, key)
         self.programs: dict[tuple[str, str], Future] = {}
-        for name in dict.fromkeys((LOWERING, *self.names)):
+        for name in dict.fromkeys((REFERENCE, *self.names)):
             function = workload.contenders[name]
             both = _both_passes(function, workload.differentiate)
-            self.programs[name, "forward"] = start(function, *args)
-            self.programs[name, "both"] = start(both, result, *args)
+            with self._attempt(name):
+                self.programs[name, "forward"] = start(function, *args)
+                self.programs[name, "both"] = start(both, result, *args)
         outputs = result, *(args[i] for i in workload.differentiate)
         self.errors = [start(_relative_error, a, a) for a in outputs]
+
+    def _attempt(self, name: str) -> contextlib.AbstractContextManager[None]:
+        needed = name in (OURS, REFERENCE)
+        return contextlib.nullcontext() if needed else recording(self.failures, name)
+
+    def _working(self) -> list[str]:
+        return [name for name in self.names if name not in self.failures]
 
     def device_ms(self, which: str) -> float:
         """The time of the library's kernels alone. The profiler may slow down later calls."""
@@ -143,31 +167,23 @@ class Trial:
         """For each contender and pass: time, error, and for JAX's memory and compile time."""
         cotangent, *args = self.arrays.result()[0](jax.random.key(0))
         operands = {"forward": args, "both": (cotangent, *args)}
-        expected = self.programs[LOWERING, "both"].result()[0](*operands["both"])
+        expected = self.programs[REFERENCE, "both"].result()[0](*operands["both"])
 
         def check(name: str, results: Sequence[jax.Array]) -> float:
             worst = 0.0
             for job, got, wanted in zip(self.errors, results, expected, strict=False):
                 error = float(job.result()[0](got.astype(wanted.dtype), wanted))
                 rounding = jnp.finfo(args[0].dtype if self.workload.composite else got.dtype).eps
-                if not error < max(1e-3, 2 * float(rounding)):
+                if not error < max(self.workload.tolerance, 2 * float(rounding)):
                     raise RuntimeError(f"{self.workload.name}: {name} is off by {error:.1e}")
                 worst = max(worst, error)
             return float(f"{worst:.1e}")
-
-        def time_all(which: str) -> dict[Future, float]:
-            jobs = (self.programs[name, which] for name in self.names)
-            calls = {job: functools.partial(job.result()[0], *operands[which]) for job in jobs}
-            return milliseconds(calls, jax.block_until_ready, self.workload.queue_seconds)
-
-        times = {which: time_all(which) for which in PASSES}
 
         def of_jax(name: str, which: str) -> dict[str, float]:
             program, seconds = self.programs[name, which].result()
             memory = program.memory_analysis()
             return {
                 "error": check(name, jax.tree.leaves(program(*operands[which]))),
-                "ms": times[which][self.programs[name, which]],
                 "scratch_bytes": memory.temp_size_in_bytes,
                 "data_bytes": memory.argument_size_in_bytes + memory.output_size_in_bytes,
                 "compile_seconds": round(seconds, 2),
@@ -179,8 +195,18 @@ class Trial:
             ms = milliseconds(dict(zip(PASSES, steps, strict=True)), torch_peers.wait)
             return {p: {"error": e, "ms": ms[p]} for p, e in zip(PASSES, errors, strict=True)}
 
-        figures = {name: {which: of_jax(name, which) for which in PASSES} for name in self.names}
-        for name, function in self.workload.torch_contenders.items() if self.with_torch else ():
-            figures[name] = of_torch(name, function)
+        figures = {}
+        for name in self._working():
+            with self._attempt(name):
+                figures[name] = {which: of_jax(name, which) for which in PASSES}
+        for which in PASSES:
+            jobs = {name: self.programs[name, which] for name in figures}
+            calls = {j: functools.partial(j.result()[0], *operands[which]) for j in jobs.values()}
+            times = milliseconds(calls, jax.block_until_ready, self.workload.queue_seconds)
+            for name, job in jobs.items():
+                figures[name][which]["ms"] = times[job]
+        for name, function in self.workload.torch_contenders.items() if self.peers else ():
+            with self._attempt(name):
+                figures[name] = of_torch(name, function)
             torch_peers.release()
         return figures

@@ -1,65 +1,253 @@
-"""Results as Markdown tables."""
+"""Writes the pages and the chart from the recorded results. It needs no GPU."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import collections
+import fnmatch
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks.measure import PASSES
-from benchmarks.workload import OURS
+from benchmarks import chart, results
+from benchmarks.results import AHEAD, BEHIND, LEVEL, TIE, VERDICTS, Row, Table, judge, pair
+from benchmarks.workload import OURS, PASSES, REFERENCE, Pair
+
+ROOT = Path(__file__).parents[1]
+MARKED_PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
+BLOCK = re.compile(r"(<!-- benchmarks: (\w+) -->\n).*?(<!-- /benchmarks -->)", re.DOTALL)
+
+# Common work for each op, ties included.
+HEADLINE = {
+    "xent/llm": "Cross entropy, 131,072 classes",
+    "xent/cityscapes-nhwc": "Cross entropy for each pixel",
+    "xent/linear": "Output layer with its loss",
+    "softmax/vocab": "Softmax, rows of 131,072",
+    "softmax/attention": "Softmax, rows of 1,024",
+    "roi/mask-rcnn": "RoI align, Mask R-CNN",
+    "roi/light-head": "Position-sensitive RoI align",
+    "deconv/dcgan": "Transposed convolution, DCGAN",
+    "deconv/fcn8": "Transposed convolution, FCN-8",
+    "conv/stem": "7 x 7 convolution of RGB",
+    "conv/3x3": "3 x 3 convolution, 128 channels",
+    "act/scale-bias-mish": "Scale, bias and Mish",
+    "hinge/2d": "Hinge tree convolution",
+}
+# Rows that say the same thing, and the line that stands for them.
+FOLDS = {
+    "*~*": "Random nearby shapes",
+    "hinge/*-planar": "Channels first",
+    "act/*-f32": "One activation alone",
+    "act/*-bf16": "One activation alone",
+}
+TITLES = {"forward": "Forward", "both": "Forward and backward"}
+
+Tables = Mapping[str, Table]
+Line = dict[str, str]
 
 
-def _pair(values: Iterable[float], form: str = ".3g") -> str:
-    return " / ".join(format(value, form) for value in values)
+def _rows(tables: Tables) -> list[Row]:
+    return [row for table in tables.values() for row in table.rows]
 
 
-def _line(name: str, row: Mapping[str, Any]) -> dict[str, str]:
-    times = {who: [passes[p]["ms"] for p in PASSES] for who, passes in row["contenders"].items()}
-    ours, figures = times[OURS], [row["contenders"][OURS][p] for p in PASSES]
-    line = {"Workload": f"`{name}`", "Shape": row["description"]}
-    line |= {who: _pair(pair) for who, pair in times.items()}
-    met = [t <= limit for t, limit in zip(ours, row["target"] or (), strict=False)]
-    peers = {who: pair for who, pair in times.items() if not who.startswith(OURS)}
-    if peers:
-        best = [min(pair[i] for pair in peers.values()) for i in range(len(PASSES))]
-        line["Speed-up"] = _pair(theirs / own for theirs, own in zip(best, ours, strict=True))
-    for who, pair in peers.items():
-        needed = row["speedup"] if row.get("rival") in (None, who) else 1
-        met += [theirs >= needed * own for theirs, own in zip(pair, ours, strict=True)]
+def _markdown(lines: Sequence[Line]) -> str:
+    """A column that only some lines have keeps its place among the others."""
+    columns: list[str] = []
+    for line in lines:
+        place = 0
+        for key in line:
+            if key not in columns:
+                columns.insert(place, key)
+            place = columns.index(key) + 1
+    cells = [[line.get(column, "") for column in columns] for line in lines]
+    return tabulate(cells, columns, "github", disable_numparse=True)
+
+
+def counts(rows: Iterable[Row], which: str) -> collections.Counter[str]:
+    """How many rows are ahead of their fastest peer, level and behind, of those that have one."""
+    return collections.Counter(verdict for row in rows if (verdict := row.verdict(which)))
+
+
+def sentence(tables: Tables) -> str:
+    """The counts, in words."""
+    rows = _rows(tables)
+    forward, both = (counts(rows, which) for which in PASSES)
+    devices = " and ".join(dict.fromkeys(table.setting["device"] for table in tables.values()))
+    text = (
+        f"In {both.total()} workloads on an {devices}, forward and backward together, `jax_ops` is "
+        f"ahead of the fastest peer in {both[AHEAD]}, level with it (within {TIE - 1:.0%}) in "
+        f"{both[LEVEL]} and behind it in {both[BEHIND]}. For the forward pass alone the counts are "
+        f"{forward[AHEAD]}, {forward[LEVEL]} and {forward[BEHIND]}."
+    )
+    if others := len(rows) - both.total():
+        text += f" Not counted, since no peer was timed: {others} more."
+    return text
+
+
+def _speedup(row: Row, which: str) -> str:
+    if not row.peers:
+        return "no peer"
+    marks = {LEVEL: " (tie)", BEHIND: " (**behind**)"}
+    return f"{row.speedup(which):#.3g}x" + marks.get(row.verdict(which) or "", "")
+
+
+def _headline_rows(tables: Tables) -> dict[str, Row]:
+    rows = {row.name: row for row in _rows(tables) if row.peers}
+    return {title: rows[name] for name, title in HEADLINE.items() if name in rows}
+
+
+def headline(tables: Tables) -> str:
+    """The sentence with the counts, and a short table of common work."""
+    lines = [
+        {
+            "Forward and backward": title,
+            "Row": f"`{row.name}`",
+            "`jax_ops`, ms": f"{row.ms(OURS, 'both'):.3g}",
+            "Fastest peer, ms": f"{row.peer_ms('both'):.3g} ({row.fastest_peer('both')})",
+            "Speed-up": _speedup(row, "both"),
+        }
+        for title, row in _headline_rows(tables).items()
+    ]
+    return f"{sentence(tables)}\n\n{_markdown(lines)}"
+
+
+def _folded(rows: Sequence[Row], which: str) -> str:
+    speedups, found = [row.speedup(which) for row in rows if row.peers], counts(rows, which)
+    if not speedups:
+        return "no peer"
+    tally = ", ".join(f"{found[verdict]} {verdict}" for verdict in VERDICTS if found[verdict])
+    return f"{min(speedups):#.3g}x to {max(speedups):#.3g}x: {tally}"
+
+
+def _summary_lines(rows: Sequence[Row]) -> Iterator[Line]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        folds = (title for pattern, title in FOLDS.items() if fnmatch.fnmatch(row.name, pattern))
+        groups.setdefault(next(folds, row.name), []).append(row)
+    for title, group in sorted(groups.items(), key=lambda item: item[0] in FOLDS.values()):
+        if title in FOLDS.values():
+            alone = sum(not row.peers for row in group)
+            shape = f"{len(group)} rows" + f", {alone} without a peer" * bool(alone)
+            line = {"Row": title, "Shape": shape, "ms": "", "Fastest peer": ""}
+            yield line | {TITLES[which]: _folded(group, which) for which in PASSES}
+        else:
+            (row,) = group
+            peers = dict.fromkeys(row.fastest_peer(which) for which in PASSES if row.peers)
+            yield {
+                "Row": f"`{row.name}`",
+                "Shape": row.description,
+                "ms": pair(row.ms(OURS, which) for which in PASSES),
+                "Fastest peer": " / ".join(peers),
+            } | {TITLES[which]: _speedup(row, which) for which in PASSES}
+
+
+def summary(tables: Tables) -> str:
+    """A table for each op, with the rows that say the same thing folded."""
+    ops: dict[str, list[Row]] = {}
+    for name, table in tables.items():
+        ops.setdefault(name.partition("-")[0], []).extend(table.rows)
+    return "\n\n".join(
+        f"### `{op}`\n\n{_markdown(list(_summary_lines(rows)))}" for op, rows in ops.items()
+    )
+
+
+def behind(tables: Tables) -> str:
+    """Every row that is behind a peer in either pass, folded or not."""
+    lines = [
+        {"Row": f"`{row.name}`", "Shape": row.description}
+        | {TITLES[p]: f"{_speedup(row, p)}, {row.fastest_peer(p)}" for p in PASSES}
+        for row in _rows(tables)
+        if BEHIND in map(row.verdict, PASSES)
+    ]
+    return _markdown(lines) if lines else "No row is behind its fastest peer."
+
+
+def _beats_peers(row: Row, times: Iterable[float]) -> bool:
+    pairs = zip(times, PASSES, strict=True)
+    return any(judge(ms, row.peer_ms(which)) == AHEAD for ms, which in pairs)
+
+
+def notes(tables: Tables, folder: Path = results.FOLDER) -> str:
+    """Evidence that a row's peers could be faster. It changes no figure and no count."""
+    rows = {row.name: row for row in _rows(tables) if row.peers}
+    lines = [
+        {
+            "Row": f"`{row.name}`",
+            "Fastest peer, ms": pair(map(row.peer_ms, PASSES)),
+            "Other time, ms": pair(note["ms"]),
+            "Of": f"{note['peer']}, in {note['source']}",
+        }
+        for note in json.loads((folder / "notes.json").read_text(encoding="utf-8"))
+        if (row := rows.get(note["row"])) and _beats_peers(row, note["ms"])
+    ]
+    parts = [_markdown(lines) if lines else "No peer is known to have been faster in another run."]
+    if slow := [
+        n for n, r in rows.items() if _beats_peers(r, (r.ms(REFERENCE, p) for p in PASSES))
+    ]:
+        named = [f"`{name}`" for name in slow if "~" not in name]
+        nearby = len(slow) - len(named)
+        parts.append(
+            "Our reference, in plain `jnp` and `lax`, beats every peer in at least one pass of "
+            f"these rows: {', '.join(named + [f'{nearby} of the nearby shapes'] * bool(nearby))}. "
+            "The full tables have its times."
+        )
+    return "\n\n".join(parts)
+
+
+def _target(row: Row, target: Pair) -> str:
+    worst = max(row.ms(OURS, which) / ms for which, ms in zip(PASSES, target, strict=True))
+    return pair(target) + (" (**missed**)" if worst > TIE else " (tie)" if worst > 1 else "")
+
+
+def _full_line(row: Row) -> Line:
+    figures = [row.contenders[OURS][which] for which in PASSES]
+    line = {"Row": f"`{row.name}`", "Shape": row.description}
+    line |= {who: pair(row.ms(who, which) for which in PASSES) for who in row.contenders}
     if on_device := [f["device_ms"] for f in figures if "device_ms" in f]:
-        line[OURS] += f" (device {_pair(on_device)})"
-    relative = f"{row['speedup']:g}x {row.get('rival') or ''}".strip()
-    target = _pair(row["target"]) if row["target"] else relative
-    if not met:
-        target = ""
+        line[OURS] += f" (device {pair(on_device)})"
+    shares = (floor / f["ms"] for floor, f in zip(row.floor, figures, strict=True))
     return line | {
-        "Target": target + ("" if all(met) else " **missed**"),
-        "Share of floor": _pair((f / t for f, t in zip(row["floor"], ours, strict=True)), ".0%"),
-        "Peak MB": _pair(((f["scratch_bytes"] + f["data_bytes"]) / 1e6 for f in figures), ".0f"),
-        "Scratch MB": _pair((f["scratch_bytes"] / 1e6 for f in figures), ".1f"),
-        "Compile s": _pair((f["compile_seconds"] for f in figures), ".1f"),
+        "Speed-up": " / ".join(_speedup(row, p) for p in PASSES) if row.peers else "no peer",
+        **({"Target": _target(row, row.target)} if row.target else {}),
+        "Share of floor": pair(shares, ".0%"),
+        "Peak MB": pair(((f["scratch_bytes"] + f["data_bytes"]) / 1e6 for f in figures), ".0f"),
+        "Scratch MB": pair((f["scratch_bytes"] / 1e6 for f in figures), ".1f"),
+        "Compile s": pair((f["compile_seconds"] for f in figures), ".1f"),
     }
 
 
-def _table(lines: list[dict[str, str]]) -> str:
-    """A peer that only some rows have keeps its place among the columns."""
-    columns = dict.fromkeys(key for line in sorted(lines, key=len, reverse=True) for key in line)
-    cells = [[line.get(column, "") for column in columns] for line in lines]
-    return tabulate(cells, list(columns), "github", disable_numparse=True)
-
-
-def markdown(results: Mapping[str, Any]) -> str:
-    """One table for each family."""
-    families: dict[str, list[dict[str, str]]] = {}
-    for name, row in results["workloads"].items():
-        title = name.partition("/")[0] + (", random nearby shapes" if "~" in name else "")
-        families.setdefault(title, []).append(_line(name, row))
-    setting = ", ".join(f"{name} {value}" for name, value in results["setting"].items())
+def full(tables: Tables) -> str:
+    """The page with every row and every contender."""
     parts = [
-        "# Benchmark results",
-        f"Written by `make bench`: {setting}.\nTimes are in ms, and each pair is forward / forward "
-        "plus backward. See the [method](../../docs/benchmarks.md).",
+        "# All benchmark results",
+        "Written by `python -m benchmarks.report`. Each table is from one run. Times are in ms, "
+        "and each pair is\nforward / forward and backward. "
+        "[Benchmarks](../../docs/benchmarks.md) has a summary, the method and the columns.",
     ]
-    for title, lines in families.items():
-        parts += [f"## {title}", _table(lines)]
+    for name, table in tables.items():
+        setting = ", ".join(f"{key} {value}" for key, value in table.setting.items())
+        parts += [f"## {name}", f"Run: {setting}.", _markdown(list(map(_full_line, table.rows)))]
     return "\n\n".join(parts) + "\n"
+
+
+def filled(text: str, tables: Tables) -> str:
+    """Renews what stands between `<!-- benchmarks: NAME -->` and `<!-- /benchmarks -->`."""
+    blocks = {"headline": headline, "summary": summary, "behind": behind, "notes": notes}
+    return BLOCK.sub(lambda m: f"{m[1]}\n{blocks[m[2]](tables)}\n\n{m[3]}", text)
+
+
+def pages() -> dict[Path, str]:
+    """The text that each page with results should have."""
+    tables = results.load()
+    marked = {page: filled(page.read_text(encoding="utf-8"), tables) for page in MARKED_PAGES}
+    return marked | {results.FOLDER.with_suffix(".md"): full(tables)}
+
+
+def main() -> None:
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")
+    chart.draw(_headline_rows(results.load()), results.FOLDER.with_suffix(".svg"))
+
+
+if __name__ == "__main__":
+    main()

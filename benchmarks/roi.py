@@ -10,16 +10,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 import jax_ops
-from benchmarks.workload import COPY_BYTES_PER_MS, LOWERING, OURS, Pair, Workload
+from benchmarks.workload import COPY_BYTES_PER_MS, OURS, REFERENCE, Pair, Workload
 
 BINS = 7
+SIDES = 0.04, 0.5  # The least and the largest side of a box, as fractions of the image.
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Float32 maps, and boxes whose sides are log-uniform from 4% to 50% of the image."""
+    """Float32 maps, and boxes whose sides are log-uniform within `SIDES`."""
 
     name: str
     op: str
@@ -32,7 +34,6 @@ class Row:
     mode: str = "mean"
     axis: int = -1
     levels: int = 1
-    speedup: float = 1
 
     @property
     def scales(self) -> list[float]:
@@ -68,10 +69,15 @@ def workloads() -> Iterator[Workload]:
         yield _workload(_variant(row, "planar", axis=1, target=None))
     for mode in ("max", "mean"):
         yield _workload(_variant(LIGHT_HEAD, mode, op="light_head_roi_align", mode=mode, ratio=-1))
-    yield _workload(dataclasses.replace(FPN, speedup=3))
+    yield _workload(FPN)
 
 
-def nearby(rng: random.Random, index: int) -> Workload:
+def nearby() -> Iterator[Workload]:
+    rng = random.Random(0)
+    return (_random(rng, index) for index in range(12))
+
+
+def _random(rng: random.Random, index: int) -> Workload:
     def near(size: int) -> int:
         return max(round(size * rng.uniform(0.6, 1.4)), 1)
 
@@ -92,7 +98,8 @@ def nearby(rng: random.Random, index: int) -> Workload:
 
 def _arrays(row: Row, key: jax.Array) -> tuple[jax.Array, ...]:
     keys, shape = jax.random.split(key, 2 + row.levels), (row.images, row.boxes, 2)
-    sides = jnp.exp(jax.random.uniform(keys[0], shape, minval=math.log(0.04), maxval=math.log(0.5)))
+    least, most = map(math.log, SIDES)
+    sides = jnp.exp(jax.random.uniform(keys[0], shape, minval=least, maxval=most))
     starts = jax.random.uniform(keys[1], shape) * (1 - sides)
     if row.op == "light_head_roi_align":
         boxes = jnp.concatenate([starts + sides / 2, sides], -1)
@@ -124,11 +131,15 @@ def _workload(row: Row) -> Workload:
     contenders: dict[str, Callable[..., jax.Array]] = {
         OURS: op,
         f"{OURS} deterministic": functools.partial(op, deterministic=True),
-        LOWERING: functools.partial(op, implementation="xla"),
+        REFERENCE: functools.partial(op, implementation="xla"),
     }
     if row.ratio > 0 and row.levels == 1:
         contenders["jnp"] = functools.partial(_gather, row, False)
         contenders["jnp, one gather"] = functools.partial(_gather, row, True)
+    if row.op == "light_head_roi_align":
+        peer = _light_head_max if row.mode == "max" else _light_head_mean
+        contenders["jnp"] = functools.partial(peer, row, False)
+        contenders["jnp, one gather"] = functools.partial(peer, row, True)
     outputs = row.channels * (BINS**2 if row.op in ("roi_align", "multiscale_roi_align") else 1)
     values = row.images * (row.boxes * outputs + row.channels * sum(map(math.prod, row.sizes)))
     details = (
@@ -145,7 +156,8 @@ def _workload(row: Row) -> Workload:
         else {"torchvision": _Torchvision(row)},
         floor=(4 * values / COPY_BYTES_PER_MS, 8 * values / COPY_BYTES_PER_MS),
         target=row.target,
-        speedup=row.speedup,
+        # Where two samples tie but for rounding, either may get a maximum's gradient.
+        tolerance=1e-2 if row.mode == "max" else Workload.tolerance,
     )
 
 
@@ -229,3 +241,98 @@ def _gather(row: Row, stacked: bool, features: jax.Array, boxes: jax.Array) -> j
     else:
         y = functools.reduce(jnp.add, itertools.starmap(term, terms))
     return y if row.axis == -1 or in_place else jnp.moveaxis(y, -1, 2)
+
+
+def _light_head_samples(row: Row, boxes: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """Positions `(samples, N, R, bins)` along an axis, and which of them a box has.
+
+    There are as many samples as the largest box in `SIDES` needs. The op knows no such bound.
+    """
+    size = row.size[axis]
+    middle, half = (
+        boxes[..., axis, None] * size,
+        jnp.maximum(boxes[..., axis + 2, None] * size, 1) / 2,
+    )
+    start = jnp.maximum(middle - half, 0)
+    length = (jnp.minimum(middle + half, size) - start) / BINS
+    count = jnp.floor(length) + 1
+    sample = jnp.arange(int(SIDES[1] * size / BINS) + 1)[:, None, None, None]
+    at = start + length * jnp.arange(BINS) + length / count * (sample + 0.5)
+    return jnp.minimum(at, size - 1), sample < count
+
+
+def _light_head_index(row: Row, y: jax.Array, x: jax.Array) -> jax.Array:
+    """`(N, R, bins, bins)`: each bin's bank at a pixel, in a table of all banks."""
+    height, width = row.size
+    image = jnp.arange(row.images)[:, None, None, None]
+    pixel = (image * height + jnp.minimum(y, height - 1)) * width + jnp.minimum(x, width - 1)
+    return pixel * BINS**2 + jnp.arange(BINS**2).reshape(BINS, BINS)
+
+
+def _light_head_mean(row: Row, stacked: bool, features: jax.Array, boxes: jax.Array) -> jax.Array:
+    """Sums the samples' weights along each axis first, so that a bin reads a pixel once."""
+    table = features.reshape(-1, row.channels // BINS**2)
+
+    def taps(axis: int) -> list[tuple[jax.Array, jax.Array]]:
+        at, used = _light_head_samples(row, boxes, axis)
+        pixels = at[0].astype("int32") + jnp.arange(len(at) + 1)[:, None, None, None]
+        weights = (used * jnp.maximum(1 - abs(at - pixels[:, None]), 0)).sum(1) / used.sum(0)
+        return list(zip(pixels, weights, strict=True))
+
+    def term(y: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
+        # Most weights are 0. An index out of bounds spares them the gradient's atomic sum.
+        index = jnp.where(weight > 0, _light_head_index(row, y, x), len(table))
+        values = table.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return values * weight[..., None]
+
+    terms = [
+        (y[..., :, None], x[..., None, :], u[..., :, None] * v[..., None, :])
+        for (y, u), (x, v) in itertools.product(taps(0), taps(1))
+    ]
+    if stacked:
+        return jax.vmap(term)(*map(jnp.stack, zip(*terms, strict=True))).sum(0)
+    return functools.reduce(jnp.add, itertools.starmap(term, terms))
+
+
+def _light_head_max(row: Row, stacked: bool, features: jax.Array, boxes: jax.Array) -> jax.Array:
+    """Finds each largest sample without a gradient, so that only its four pixels get one."""
+    bank = row.channels // BINS**2
+
+    def take(table: jax.Array, index: jax.Array) -> jax.Array:
+        return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def corners(y: jax.Array, x: jax.Array) -> Iterator[tuple[jax.Array, ...]]:
+        top, left = y.astype("int32"), x.astype("int32")
+        for i, j in itertools.product(range(2), repeat=2):
+            yield top + i, left + j, abs(1 - i - (y - top)) * abs(1 - j - (x - left))
+
+    def of_bank(y: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
+        table = lax.stop_gradient(features).reshape(-1, bank)
+        return take(table, _light_head_index(row, y[..., 0], x[..., 0])) * weight
+
+    def of_channel(y: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
+        index = jax.vmap(functools.partial(_light_head_index, row), -1, -1)(y, x)
+        return take(features.ravel(), index * bank + jnp.arange(bank)) * weight
+
+    def sample(y: jax.Array, x: jax.Array) -> jax.Array:
+        return functools.reduce(jnp.add, itertools.starmap(of_bank, corners(y, x)))
+
+    # Spare samples repeat the first, which changes no maximum and finds its pixels in the cache.
+    ys, xs = (
+        jnp.where(used, at, at[0])
+        for at, used in (_light_head_samples(row, boxes, axis) for axis in range(2))
+    )
+    ys, xs = ys[..., :, None, None], xs[..., None, :, None]
+    if stacked:
+        values = sample(ys[:, None], xs[None])
+        best = values.reshape(-1, *values.shape[2:]).argmax(0)
+    else:
+        largest, best = jnp.float32(-jnp.inf), jnp.int32(0)
+        for place, (y, x) in enumerate(itertools.product(ys, xs)):
+            value = sample(y, x)
+            largest, best = jnp.maximum(largest, value), jnp.where(value > largest, place, best)
+    y, x = (
+        lax.select_n(which, *(jnp.broadcast_to(at, best.shape) for at in positions))
+        for which, positions in zip(jnp.divmod(best, len(xs)), (ys, xs), strict=True)
+    )
+    return jax.vmap(of_channel)(*map(jnp.stack, zip(*corners(y, x), strict=True))).sum(0)

@@ -1,16 +1,19 @@
-"""Peers that are written in Torch. They take part only where it is installed."""
+"""Peers that are written in Torch. It is imported only when one of them runs."""
 
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 
-def installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+def versions() -> dict[str, str]:
+    packages = ("torch", "torchvision", "liger_kernel")
+    return {name: metadata.version(name) for name in packages if importlib.util.find_spec(name)}
 
 
 def eager_and_compiled(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -63,6 +66,5 @@ def to_jax(tensors: Sequence[Any]) -> list[jax.Array]:
 
 def release() -> None:
     """Hands Torch's cached memory back, for JAX's next workload."""
-    import torch
-
-    torch.cuda.empty_cache()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 OURS = "jax_ops"  # The op with implementation=None.
-LOWERING = "lowering"  # The op with implementation="xla", which every result is checked against.
+REFERENCE = "reference"  # The op with implementation="xla", which every result is checked against.
 
 # The limits of an H100 80GB HBM3, for the floors.
 COPY_BYTES_PER_MS = 3.025e9
@@ -16,7 +16,8 @@ SHARED_ACCESSES_PER_MS = 132 * 1.98e6  # Each multiprocessor serves one warp-wid
 
 QUEUE_SECONDS = 0.03
 
-Pair = tuple[float, float]  # Milliseconds: forward, and forward plus backward.
+PASSES = ("forward", "both")
+Pair = tuple[float, float]  # Milliseconds, for each of the passes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +27,13 @@ class Workload:
       arrays: Makes the arguments of the contenders from a random key.
       differentiate: The positions of the arguments whose gradients are timed.
       contenders: Functions that compute the same result. Names that start with `OURS` are the
-        library's, and the others are peers.
+        library's, and so is `REFERENCE`. The others are peers.
       torch_contenders: More peers, which take and give Torch tensors.
-      time_peers: False where they are too slow to be worth the wait.
+      tolerance: The relative error that a contender may have, if rounding allows less.
       composite: Several ops, between which values are rounded to the first argument's dtype.
       queue_seconds: The length of a timed queue of JAX's calls.
       floor: The least time that the card's nearest limit allows.
       target: The times to reach.
-      speedup: How many times faster than `rival`, or without one than every peer, it has to be.
     """
 
     name: str
@@ -43,9 +43,7 @@ class Workload:
     contenders: Mapping[str, Callable[..., jax.Array]]
     floor: Pair
     target: Pair | None = None
-    speedup: float = 1
-    rival: str | None = None
-    time_peers: bool = True
+    tolerance: float = 1e-3
     composite: bool = False
     queue_seconds: float = QUEUE_SECONDS
     torch_contenders: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)

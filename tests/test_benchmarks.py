@@ -2,45 +2,150 @@
 
 import dataclasses
 import itertools
+import json
+import os
 import types
 
+import jax
+import numpy as np
 import pytest
 
-from benchmarks import activations, hinge, losses, measure, patches, report, roi
-from benchmarks.workload import OURS
+import jax_ops
+from benchmarks import (
+    __main__,
+    activations,
+    chart,
+    conv,
+    cross_entropy,
+    hinge,
+    im2col,
+    linear_loss,
+    measure,
+    report,
+    results,
+    roi,
+    softmax,
+)
+from benchmarks.run import Run
+from benchmarks.tables import TABLES
+from benchmarks.workload import OURS, PASSES, REFERENCE
+
+
+def on_any_device(workload):
+    """With the default, the reference and JAX's peers."""
+    variant = f"{OURS} "
+    anywhere = {name: f for name, f in workload.contenders.items() if not name.startswith(variant)}
+    return dataclasses.replace(
+        workload, contenders=anywhere, torch_contenders={}, queue_seconds=1e-4
+    )
+
+
+def light_head(mode):
+    row = roi.Row(f"roi/{mode}", "light_head_roi_align", 2, 98, (15, 17), 9, -1, mode=mode)
+    return roi._workload(row)
+
 
 TINY = [
     hinge._workload(hinge.Row("hinge/conv", 2, 3, 4, (5, 6), 3, 2), -1),
     hinge._workload(hinge.Row("hinge/forest", 5, 3, 4, (), None, 2, "fern", (2,)), -1),
-    losses._workload(losses.Row("xent/planes", (2, 3, 4), "float32", None, 1)),
+    softmax._workload(softmax.Row("softmax/rows", (3, 4), "float32")),
+    cross_entropy._workload(softmax.Row("xent/planes", (2, 3, 4), "float32", axis=1)),
+    linear_loss._workload(4, 8, 16),
     roi._workload(roi.Row("roi/sensitive", "ps_roi_align", 2, 98, (9, 8), 3, axis=1)),
-    patches._workload(patches.Row("im2col/planar", 2, 3, None, (5, 6), 3, 2, 1, axis=1)),
+    light_head("max"),
+    light_head("mean"),
+    im2col._workload(im2col.Row("im2col/last", 2, 3, None, (5, 6), 3, 2, 1)),
+    im2col._workload(im2col.Row("im2col/planar", 2, 3, None, (5, 6), 3, 2, 1, axis=1)),
+    conv._workload(im2col.Row("deconv/line", 2, 3, 4, (5,), 4, 2, 1)),
     activations._activation("mish", (3, 5), "float32", None),
 ]
 
 
-def measured(workload, peers=True):
-    anywhere = {name: f for name, f in workload.contenders.items() if "cuda" not in name}
-    changes = {"contenders": anywhere, "torch_contenders": {}, "queue_seconds": 1e-4}
-    workload = dataclasses.replace(workload, **changes)
-    with measure.Compiler() as compiler:
-        trial = measure.Trial(workload, peers, compiler)
-    return trial.measure()
+def relu(name="act/relu", **contenders):
+    workload = on_any_device(activations._activation("relu", (3, 5), "float32", None))
+    return dataclasses.replace(workload, name=name, contenders=workload.contenders | contenders)
+
+
+def wrong(x):
+    return 1.01 * jax.nn.relu(x)
+
+
+def broken(x):
+    raise MemoryError("too large")
+
+
+def one_row():
+    return [relu()]
+
+
+def crash():
+    os._exit(3)
+
+
+def files(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*"))
 
 
 @pytest.mark.parametrize("workload", TINY, ids=lambda workload: workload.name)
-def test_contenders_agree_and_are_reported(workload):
-    contenders = measured(workload)
-    assert all(passes["both"]["error"] < 1e-5 for passes in contenders.values())
-    row = vars(workload) | {"contenders": contenders, "target": (0, 0)}
-    assert "**missed**" in report.markdown({"setting": {}, "workloads": {workload.name: row}})
+def test_contenders_agree_and_are_reported(workload, tmp_path):
+    workload = on_any_device(workload)
+    assert Run(tmp_path, "abc").table("roi", lambda: [workload])["failures"] == {}
+    tables = results.load(tmp_path)
+    (row,) = tables["roi"].rows
+    assert row.peers
+    assert list(row.contenders) == list(workload.contenders)
+    bound = 2e-2 if workload.name in ("xent/linear", "deconv/line") else 1e-5  # In bfloat16.
+    assert all(passes["both"]["error"] < bound for passes in row.contenders.values())
+    assert workload.name in report.full(tables)
+    assert "commit abc" in report.full(tables)
 
 
-def test_a_wrong_result_is_not_timed():
-    workload = TINY[1]
-    wrong = {**workload.contenders, OURS: lambda *args: 1.01 * workload.contenders[OURS](*args)}
-    with pytest.raises(RuntimeError, match=r"jax_ops is off by 1\.0e-02"):
-        measured(dataclasses.replace(workload, contenders=wrong), peers=False)
+@pytest.mark.parametrize("name", activations.PLAIN)
+def test_plain_activations_match_also_at_kinks(name):
+    """Many bfloat16 values lie exactly on a kink, where a wrong slope would fail the check."""
+    x = np.arange(0.25, 7.25, 0.25, dtype="float32")
+    x = np.concatenate([-x, x])  # No random value rounds to 0.
+    got, expected = (
+        jax.jit(jax.vmap(jax.value_and_grad(f)))(x)
+        for f in (activations.PLAIN[name], lambda x: jax_ops.activation(x, name))
+    )
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_failure_keeps_the_other_figures_but_not_as_a_table(tmp_path):
+    peers = relu("act/a", wrong=wrong, broken=broken)
+    peers = dataclasses.replace(peers, torch_contenders={"Torch": broken})
+    (tmp_path / "roi.json").write_text("an earlier run")
+    Run(tmp_path, "abc").table("roi", lambda: [peers, relu("act/b", **{OURS: wrong}), relu()])
+    assert (tmp_path / "roi.json").read_text() == "an earlier run"
+    saved = json.loads((tmp_path / "partial" / "roi.json").read_text())
+    assert set(saved["failures"]) == {"act/a, wrong", "act/a, broken", "act/a, Torch", "act/b"}
+    assert "jax_ops is off by 1.0e-02" in saved["failures"]["act/b"]
+    assert list(saved["rows"]) == ["act/a", "act/relu"]
+    assert list(saved["rows"]["act/a"]["contenders"]) == [OURS, REFERENCE, "jnp"]
+
+
+@pytest.mark.parametrize("less", ["peers", "whole"])
+def test_a_partial_run_is_no_table(less, tmp_path):
+    Run(tmp_path, "abc", **{less: False}).table("roi", one_row)
+    assert files(tmp_path) == ["partial/roi.json"]
+    with pytest.raises(ValueError, match="partial run"):
+        results.load(tmp_path / "partial")
+
+
+def test_a_crash_loses_only_its_table(tmp_path):
+    assert Run(tmp_path, "abc").tables({"hinge": crash, "roi": one_row}) == ["hinge"]
+    assert files(tmp_path) == ["roi.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["xent/*"], "use --rows"), (["--rows", "none/*"], "no row matches 'none/*'")],
+)
+def test_an_unknown_name_is_refused(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        __main__.main(arguments)
+    assert message in capsys.readouterr().err
 
 
 def test_a_slow_first_call_is_only_a_warm_up(monkeypatch):
@@ -54,3 +159,73 @@ def test_a_slow_first_call_is_only_a_warm_up(monkeypatch):
         {"op": lambda: advance(next(costs))}, lambda _: advance(2e-5), 1e-4
     )
     assert times["op"] < 0.02  # A single call, with its wait, would take 0.03.
+
+
+def made_up(name, target=None, reference=9, **peers):
+    """A row in which we take 1 ms."""
+    rest = {"scratch_bytes": 0, "data_bytes": 0, "compile_seconds": 0}
+    times = {OURS: 1, f"{OURS} cuda": 0.1, REFERENCE: reference, **peers}
+    contenders = {who: {p: {"ms": ms, **rest} for p in PASSES} for who, ms in times.items()}
+    return results.Row(name, "", (1, 1), target, contenders)
+
+
+def table_of(*rows):
+    return {"roi": results.Table({"device": "H100"}, list(rows))}
+
+
+def test_counts_go_by_the_fastest_peer_and_leave_out_the_reference():
+    tables = table_of(
+        made_up("ahead", reference=0.5, jnp=1.04),
+        made_up("above", jnp=5, Torch=1.02),
+        made_up("below", jnp=0.98),
+        made_up("slower", jnp=5, Torch=0.96),
+        made_up("alone"),
+    )
+    assert "In 4 workloads" in report.sentence(tables)
+    assert "in 1, level with it (within 3%) in 2 and behind it in 1." in report.sentence(tables)
+    assert "no peer was timed: 1 more" in report.sentence(tables)
+    lines = {line.split("`")[1]: line for line in report.full(tables).splitlines() if "| `" in line}
+    assert "0.980x (tie)" in lines["below"]
+    assert "0.960x (**behind**)" in lines["slower"]
+    assert "no peer" in lines["alone"]
+    assert [name for name in lines if f"`{name}`" in report.behind(tables)] == ["slower"]
+
+
+@pytest.mark.parametrize(("ms", "mark"), [(1.01, ""), (0.98, "(tie)"), (0.96, "(**missed**)")])
+def test_a_near_miss_is_a_tie(ms, mark):
+    cells = report.full(table_of(made_up("row", (2, ms)))).split("|")
+    assert f"2 / {ms} {mark}".strip() in map(str.strip, cells)
+
+
+def test_like_rows_are_folded():
+    rows = made_up("act/a-f32", jnp=1), made_up("act/b-bf16", jnp=2), made_up("act/c-f32")
+    text = report.summary(table_of(*rows))
+    assert "act/" not in text
+    assert "3 rows, 1 without a peer" in text
+    assert "1.00x to 2.00x: 1 ahead, 1 level" in text
+
+
+def test_only_better_times_are_noted(tmp_path):
+    notes = [{"row": row, "peer": "jnp", "ms": [2, 3], "source": "a test"} for row in "ab"]
+    (tmp_path / "notes.json").write_text(json.dumps(notes))
+    rows = made_up("a", jnp=3), made_up("b", jnp=2), made_up("c", reference=1, jnp=2)
+    text = report.notes(table_of(*rows), tmp_path)
+    assert [row for row in "abc" if f"`{row}`" in text] == ["a", "c"]
+
+
+def test_the_chart_marks_a_tie(tmp_path):
+    chart.draw({"Some work": made_up("a", jnp=0.99)}, tmp_path / "chart.svg")
+    assert "tie with jnp" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_recorded_table_has_all_its_rows(name):
+    recorded = [(row.name, row.description) for row in results.load()[name].rows]
+    assert recorded == [(workload.name, workload.description) for workload in TABLES[name]()]
+
+
+def test_the_pages_are_current():
+    pages = report.pages()
+    assert all(f"`{row}`" in report.headline(results.load()) for row in report.HEADLINE)
+    stale = [page.name for page, text in pages.items() if page.read_text("utf-8") != text]
+    assert not stale, "Run python -m benchmarks.report."

@@ -1,0 +1,79 @@
+"""Reads recorded results, and judges each row against its fastest peer."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarks.tables import TABLES
+from benchmarks.workload import OURS, REFERENCE, Pair
+
+FOLDER = Path(__file__).parent / "results" / "h100"
+TIE = 1.03  # Repeats of a run differ by about as much.
+VERDICTS = AHEAD, LEVEL, BEHIND = "ahead", "level", "behind"
+
+
+def judge(ours: float, theirs: float) -> str:
+    """Where one time stands against another."""
+    return AHEAD if theirs > TIE * ours else BEHIND if ours > TIE * theirs else LEVEL
+
+
+def pair(values: Iterable[float], form: str = ".3g") -> str:
+    return " / ".join(format(value, form) for value in values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A workload's results. `contenders` holds the figures of each contender and pass."""
+
+    name: str
+    description: str
+    floor: Pair
+    target: Pair | None
+    contenders: Mapping[str, Mapping[str, Mapping[str, float]]]
+
+    @classmethod
+    def of(cls, name: str, saved: Mapping[str, Any]) -> "Row":
+        return cls(name, **saved)
+
+    @property
+    def peers(self) -> list[str]:
+        return [who for who in self.contenders if who != REFERENCE and not who.startswith(OURS)]
+
+    def ms(self, who: str, which: str) -> float:
+        return self.contenders[who][which]["ms"]
+
+    def fastest_peer(self, which: str) -> str:
+        return min(self.peers, key=lambda who: self.ms(who, which))
+
+    def peer_ms(self, which: str) -> float:
+        return self.ms(self.fastest_peer(which), which)
+
+    def speedup(self, which: str) -> float:
+        return self.peer_ms(which) / self.ms(OURS, which)
+
+    def verdict(self, which: str) -> str | None:
+        """One of `VERDICTS`, or None for a row without a peer."""
+        return judge(self.ms(OURS, which), self.peer_ms(which)) if self.peers else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The rows of one whole run, and the card, versions, date and commit of that run."""
+
+    setting: Mapping[str, str]
+    rows: list[Row]
+
+
+def load(folder: Path = FOLDER) -> dict[str, Table]:
+    """The tables that a folder has, by name."""
+    tables = {}
+    for name in TABLES:
+        if (path := folder / f"{name}.json").exists():
+            saved = json.loads(path.read_text(encoding="utf-8"))
+            if not saved["whole"]:
+                raise ValueError(f"{path} is from a partial run, but a table needs a whole one")
+            rows = [Row.of(*item) for item in saved["rows"].items()]
+            tables[name] = Table(saved["setting"], rows)
+    return tables

@@ -1,0 +1,36 @@
+"""The benchmark's tables. Each is timed in one run, and has one file of results."""
+
+import fnmatch
+from collections.abc import Callable, Iterable, Sequence
+
+from benchmarks import activations, conv, cross_entropy, hinge, im2col, linear_loss, roi, softmax
+from benchmarks.workload import Workload
+
+Workloads = Callable[[], Iterable[Workload]]
+
+TABLES: dict[str, Workloads] = {
+    "hinge": hinge.workloads,
+    "hinge-nearby": hinge.nearby,
+    "softmax": softmax.workloads,
+    "softmax-nearby": softmax.nearby,
+    "cross_entropy": cross_entropy.workloads,
+    "cross_entropy-nearby": cross_entropy.nearby,
+    "linear_loss": linear_loss.workloads,
+    "roi": roi.workloads,
+    "roi-nearby": roi.nearby,
+    "im2col": im2col.workloads,
+    "im2col-nearby": im2col.nearby,
+    "conv": conv.workloads,
+    "conv-nearby": conv.nearby,
+    "activations": activations.workloads,
+    "activations-nearby": activations.nearby,
+}
+
+
+def matching(patterns: Sequence[str]) -> list[Workload]:
+    """The rows of all tables whose names match one of these shell patterns."""
+    rows = {row.name: row for workloads in TABLES.values() for row in workloads()}
+    for pattern in patterns:
+        if not fnmatch.filter(rows, pattern):
+            raise ValueError(f"no row matches {pattern!r}; there are {', '.join(rows)}")
+    return [row for name, row in rows.items() if any(fnmatch.fnmatch(name, p) for p in patterns)]

@@ -21,20 +21,51 @@ def _sum(x: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
     return lax.psum(own, names) if names else own
 
 
-def _shifted(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`x` less each row's top, that top, and the sum of exponentials: 1 if all are masked."""
+@jax.custom_jvp
+def _materialize(x: jax.Array) -> jax.Array:
+    """`x`, computed once.
+
+    XLA may copy the producer of `x` into each fusion that reads it, and round each copy its own
+    way, as with a fused multiply-add. Then the largest of `x - max(x)` is far from 0.
+    """
+
+    def through_conditional(x: jax.Array) -> jax.Array:
+        # The CPU compiler removes barriers before it fuses, but after it folds conditions.
+        return lax.cond(lax.optimization_barrier(True), jnp.positive, jnp.negative, x)
+
+    return lax.platform_dependent(x, cpu=through_conditional, default=lax.optimization_barrier)
+
+
+_materialize.defjvp(lambda args, tangents: (_materialize(*args), *tangents))
+
+
+def _shifted(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, jax.Array]:
+    """`x` less each row's top, and that top."""
     top = lax.stop_gradient(x).max(axis, keepdims=True)
     top = lax.pmax(top, names) if names else top
-    shifted = x - jnp.where(top == -jnp.inf, 0, top)
-    total = _sum(jnp.exp(shifted), axis, names)
-    return shifted, top, jnp.where(total == 0, 1, total)
+    return x - jnp.where(top == -jnp.inf, 0, top), top
+
+
+def _log_sum(shifted: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
+    """`log(sum(exp(shifted)))`, or 0 if all are masked.
+
+    The top class's 1 stays out of the sum, where it would round the small terms away.
+    """
+    tops = (shifted == 0).astype(shifted.dtype)
+    ties = jnp.maximum(_sum(tops, axis, names) - 1, 0)
+    return jnp.log1p(_sum(jnp.exp(shifted) - tops, axis, names) + ties)
 
 
 def softmax(options: Softmax, x: jax.Array, names: Axes = ()) -> tuple[jax.Array]:
-    wide = x.astype(checks.compute_dtype(x))
+    wide = _materialize(x).astype(checks.compute_dtype(x))
     masked = wide == -jnp.inf
-    shifted, _, total = _shifted(freeze(wide, masked), options.axes, names)
-    y = freeze(shifted - jnp.log(total), masked) if options.log else jnp.exp(shifted) / total
+    shifted, _ = _shifted(freeze(wide, masked), options.axes, names)
+    if options.log:
+        y = freeze(shifted - _log_sum(shifted, options.axes, names), masked)
+    else:
+        powers = jnp.exp(shifted)
+        total = _sum(powers, options.axes, names)
+        y = powers / jnp.where(total == 0, 1, total)
     return (y.astype(x.dtype),)
 
 
@@ -97,7 +128,7 @@ def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
     dead = ignored | bad | (given.weights is not None and given.weights == 0)
     dead = dead if isinstance(dead, bool) else jnp.expand_dims(dead, axis)
 
-    x = masked_logits(options, given)
+    x = masked_logits(options, given._replace(logits=_materialize(given.logits)))
     masked, index = x == -jnp.inf, class_index(x, axis)
     # On a GPU, `argmax` may take any of several NaNs.
     first_nan = jnp.where(jnp.isnan(x), index, classes).min(axis)
@@ -105,9 +136,10 @@ def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
     results = {"prediction": jnp.where(first_nan < classes, first_nan, best)}
     x = freeze(x, dead | masked)
     if options.softcap is not None:
-        x = jnp.where(masked, -jnp.inf, options.softcap * jnp.tanh(x / options.softcap))
-    shifted, top, total = _shifted(x, axis)
-    log_sum = jnp.log(total)
+        capped = _materialize(options.softcap * jnp.tanh(x / options.softcap))
+        x = jnp.where(masked, -jnp.inf, capped)
+    shifted, top = _shifted(x, axis)
+    log_sum = _log_sum(shifted, axis)
 
     if given.indexed:
         target = (index == jnp.expand_dims(given.labels, axis)).astype(real)

@@ -91,8 +91,10 @@ def across(
     own_top = lax.stop_gradient(shard["top"])
     top, empty = lax.pmax(own_top, names), own_top == -jnp.inf
     above = jnp.where(empty, -jnp.inf, (own_top - top) + shard["log_sum"])  # Logsumexp, less top.
-    total = psum(jnp.exp(above))
-    log_sum = jnp.log(jnp.where(total == 0, 1, total))
+    # The top class's 1 stays out of the sum, where it would round the small terms away.
+    leads = (own_top == top) & ~empty
+    rest, leaders = psum((jnp.where(leads, jnp.expm1(above), jnp.exp(above)), leads.astype(real)))
+    log_sum = jnp.log1p(rest + jnp.maximum(leaders - 1, 0))
     # A shard measured its classes from its own logsumexp. The whole row's is this much higher.
     rise = jnp.where(empty, 0, log_sum - above)
     rise = jnp.where((shard["mass"] == 0) & (rise == jnp.inf), 0, rise)

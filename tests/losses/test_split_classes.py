@@ -13,7 +13,14 @@ from jax.sharding import PartitionSpec as P
 import jax_ops
 from tests.conventions.test_sharding import AUTO, EXPLICIT, each_axis_type, make_mesh
 from tests.helpers import assert_close, normal, with_gradients
-from tests.losses.data import classes, cross_entropy, linear_cross_entropy, positive
+from tests.losses.data import (
+    assert_each_close,
+    classes,
+    cross_entropy,
+    linear_cross_entropy,
+    positive,
+)
+from tests.losses.test_accuracy import confident
 from tests.oracles import losses as oracle
 
 pytestmark = pytest.mark.sampled
@@ -107,3 +114,15 @@ def test_linear(route, axis_type, reduction):
     got, traffic = run(with_gradients(op), axis_type, specs, (np.float32(2), *arrays))
     assert_close(got, oracle.linear_cross_entropy(*arrays, cotangent=2, **options))
     assert traffic <= 2 * CLASSES  # The kernel's gradient. A chunk of logits is 8 times that.
+
+
+@each_axis_type
+def test_a_dominant_class(route, axis_type):
+    def both(x, labels):
+        loss = cross_entropy(x, labels, reduction="none", implementation=route)
+        return jax_ops.log_softmax(x, implementation=route), loss
+
+    x = confident(CLASSES)
+    got, _ = run(both, axis_type, (GRID, P("data")), (x, np.ones(4, "int32")))
+    expected, _ = oracle.softmax(x, log=True, cotangent=x)
+    assert_each_close(got, (expected, -expected[:, 1]))

@@ -8,7 +8,7 @@ def _log_probabilities(x):
     if np.all(x == -np.inf):
         return x, -np.inf
     shifted = x - x.max()
-    log_sum = np.log(np.exp(shifted).sum())
+    log_sum = np.log1p(np.delete(np.exp(shifted), x.argmax()).sum() + np.expm1(shifted.max()))
     return shifted - log_sum, x.max() + log_sum
 
 

@@ -1,0 +1,56 @@
+"""Results that the textbook formulas round away."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ops
+from tests.losses.data import assert_each_close, positive
+from tests.oracles import losses as oracle
+
+PRODUCERS = {
+    "product": lambda x: x * 0.3,
+    "multiply-add": lambda x: x * 0.3 + x[..., ::-1] * 0.7,
+    "half": lambda x: (x * 0.3).astype("bfloat16"),
+}
+
+
+@pytest.mark.parametrize("count", [2, 37])
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_equal_logits_whatever_is_fused_in_front(implementation, producer, count):
+    x, labels = np.tile(1e10 * positive(0, (16, 1)), count), np.zeros(16, "int32")
+    loss = functools.partial(jax_ops.cross_entropy, labels=labels, reduction="none")
+    for op, expected in (
+        (jax_ops.softmax, 1 / count),
+        (jax_ops.log_softmax, -np.log(count)),
+        (loss, np.log(count)),
+        (functools.partial(loss, softcap=3.3e9), np.log(count)),
+    ):
+        # The suite's default skips the optimisations that cause the trouble.
+        got = jax.jit(
+            lambda x, op=op: op(PRODUCERS[producer](x), implementation=implementation),
+            compiler_options={"xla_backend_optimization_level": 3},
+        )(x)
+        assert_each_close(got, np.full(got.shape, expected), 2**-8 if got.itemsize == 2 else 1e-6)
+
+
+def confident(count):
+    """Rows whose class 1 leads by a wide margin, and one in which it ties with the last."""
+    x = np.tile(np.float32([[-18], [-25], [-60], [-18]]), count)
+    x[:, 1] = x[3, -1] = 0
+    return x + 3
+
+
+@pytest.mark.parametrize("count", [3, 1000])
+def test_a_dominant_class(implementation, count):
+    x, labels, options = confident(count), np.ones(4, "int32"), {"implementation": implementation}
+    expected, _ = oracle.softmax(x, log=True, cotangent=x)
+    assert_each_close(expected[0, 1], -np.log1p((count - 1) * np.exp(-18)))
+    assert_each_close(jax_ops.log_softmax(x, **options), expected)
+    for given in labels, np.eye(count, dtype="float32")[labels]:
+        loss = jax_ops.cross_entropy(x, given, reduction="none", **options)
+        assert_each_close(loss, -expected[:, 1])
+    fused = jax_ops.linear_cross_entropy(np.ones(1, "float32"), x[:1], labels[0], **options)
+    assert_each_close(fused, -expected[0, 1])

@@ -73,10 +73,13 @@ def _judge(plan: Plan, given: Inputs, labels: jax.Array) -> tuple[Any, Any]:
     return lowering.judge(plan.request.loss, labels, classes)
 
 
-def _live(plan: Plan, given: Inputs, labels: jax.Array, weights: jax.Array) -> jax.Array:
-    """Which rows pass a gradient back."""
+def _cleaned(
+    plan: Plan, given: Inputs, hidden: jax.Array, labels: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """`hidden` for the kernel's gradient: finite in the rows whose logits have gradient 0."""
     ignored, bad = _judge(plan, given, labels)
-    return ~(ignored | bad | (weights == 0))
+    dead = ignored | bad | (weights == 0)
+    return jnp.where(dead[:, None] & ~jnp.isfinite(hidden), 0, hidden)
 
 
 def _rows(
@@ -109,18 +112,17 @@ def _wide(array: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _guarded_logits(
-    plan: Plan, hidden: jax.Array, live: jax.Array, parameters: tuple, _: tuple
+    plan: Plan, hidden: jax.Array, cleaned: jax.Array, parameters: tuple, _: tuple
 ) -> jax.Array:
     """The logits. Parameters' tangents arrive on wide copies, which `scan` then sums in float32."""
     return _logits(plan, hidden, *parameters)
 
 
 def _guarded_logits_jvp(plan: Plan, args: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    (hidden, live, (kernel, _), _), (d_hidden, _, _, (d_kernel, d_bias)) = args, tangents
+    (_, cleaned, (kernel, _), _), (d_hidden, _, _, (d_kernel, d_bias)) = args, tangents
     logits = _guarded_logits(plan, *args)
-    alive = jnp.where(live[:, None], hidden, 0)
     change = _logits(plan, d_hidden, kernel, None) + _logits(
-        plan, alive, d_kernel.astype(kernel.dtype), None
+        plan, cleaned, d_kernel.astype(kernel.dtype), None
     )
     if d_bias is not None:
         change = _wide(change) + d_bias
@@ -138,8 +140,8 @@ def value(plan: Plan, given: Inputs) -> tuple:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(inputs: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
         hidden, labels, weights = inputs
-        live = _live(plan, given, labels, weights)
-        logits = _guarded_logits(plan, hidden, live, parameters, wide)
+        cleaned = _cleaned(plan, given, *inputs)
+        logits = _guarded_logits(plan, hidden, cleaned, parameters, wide)
         return _rows(plan, given, logits, labels, weights)
 
     return _summary(plan, given, chunks, lax.map(step, chunks.inputs(given)))
@@ -148,19 +150,21 @@ def value(plan: Plan, given: Inputs) -> tuple:
 def value_and_gradients(plan: Plan, wanted: Mask, given: Inputs) -> tuple:
     """Three products for each chunk, as many as with the whole logits."""
     chunks, product = _Chunks(plan, given), jnp.result_type(given.hidden, given.kernel)
+    parameters = given.kernel, given.bias
+    wide = jax.tree.map(_wide, parameters)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(sums: tuple, inputs: tuple[jax.Array, ...]) -> tuple:
         (d_kernel, d_bias), (hidden, labels, weights) = sums, inputs
-        logits = _logits(plan, hidden, given.kernel, given.bias)
+        cleaned = _cleaned(plan, given, *inputs)
+        logits = _guarded_logits(plan, hidden, cleaned, parameters, wide)
         results = _rows(plan, given, logits, labels, weights, scale=given.scale)
         gradient = results.pop("gradient")
         if d_bias is not None:
             d_bias += gradient.sum(0, d_bias.dtype)
         gradient = gradient.astype(product)
         if d_kernel is not None:
-            alive = jnp.where(_live(plan, given, labels, weights)[:, None], hidden, 0)
-            d_kernel += plan.product("rd,rc->K", alive, gradient, checks.compute_dtype(gradient))
+            d_kernel += plan.product("rd,rc->K", cleaned, gradient, checks.compute_dtype(gradient))
         d_hidden = plan.product("rc,K->rd", gradient, given.kernel) if wanted[0] else None
         return (d_kernel, d_bias), (d_hidden, results)
 

@@ -5,6 +5,8 @@ functions also take the mesh axes that the classes are split over.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -104,6 +106,19 @@ def judge(options: Loss, labels: jax.Array, classes: int) -> tuple[Any, Any]:
     return ignored, ((labels < 0) | (labels >= classes)) & jnp.logical_not(ignored)
 
 
+def guarded(
+    rows: Callable[[Any], dict[str, jax.Array]], weights: jax.Array | None, left_out: Any
+) -> dict[str, jax.Array]:
+    """`rows(frozen)`, frozen where a row is left out or a weight of 0 hides a loss not finite.
+
+    Other rows of weight 0 must not be frozen: their gradient is 0, but it grows with the weight.
+    The two calls of `rows` have the same values, so XLA merges them.
+    """
+    if weights is None:
+        return rows(left_out)
+    return rows(left_out | ((weights == 0) & ~jnp.isfinite(rows(False)["loss"])))
+
+
 def weigh(loss: jax.Array, weights: jax.Array | None, ignored: Any, bad: Any) -> jax.Array:
     """Rows' losses, from their values before weights and labels have had their say."""
     if weights is None:
@@ -111,7 +126,7 @@ def weigh(loss: jax.Array, weights: jax.Array | None, ignored: Any, bad: Any) ->
     weights = weights.astype(loss.dtype)
     unweighted = weights == 0
     hidden = ignored | bad | (unweighted & ~jnp.isfinite(loss))
-    product = jnp.where(hidden, 0, weights) * jnp.where(hidden, 0, freeze(loss, unweighted))
+    product = jnp.where(hidden, 0, weights) * jnp.where(hidden, 0, loss)
     return jnp.where(bad & ~unweighted, jnp.nan, product)
 
 
@@ -122,35 +137,24 @@ def z_term(options: Loss, top: jax.Array, log_sum: jax.Array) -> jax.Array | flo
     return options.z_loss * jnp.where(empty, jnp.inf, jnp.where(empty, 0, top + log_sum) ** 2)
 
 
-def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
-    axis, real, classes = options.axis, given.real, given.logits.shape[options.axis]
-    ignored, bad = (False, False) if options.shard else judge(options, given.labels, classes)
-    dead = ignored | bad | (given.weights is not None and given.weights == 0)
-    dead = dead if isinstance(dead, bool) else jnp.expand_dims(dead, axis)
-
-    x = masked_logits(options, given._replace(logits=_materialize(given.logits)))
+def _unweighted(options: Loss, given: Operands, x: jax.Array, frozen: Any) -> dict[str, jax.Array]:
+    """The rows' results, from their final logits `x`. The `frozen` rows pass no gradient."""
+    axis, real = options.axis, given.real
+    frozen = frozen if isinstance(frozen, bool) else jnp.expand_dims(frozen, axis)
     masked, index = x == -jnp.inf, class_index(x, axis)
-    # On a GPU, `argmax` may take any of several NaNs.
-    first_nan = jnp.where(jnp.isnan(x), index, classes).min(axis)
-    best = jnp.argmax(x, axis).astype(jnp.int32)
-    results = {"prediction": jnp.where(first_nan < classes, first_nan, best)}
-    x = freeze(x, dead | masked)
-    if options.softcap is not None:
-        capped = _materialize(options.softcap * jnp.tanh(x / options.softcap))
-        x = jnp.where(masked, -jnp.inf, capped)
-    shifted, top = _shifted(x, axis)
+    shifted, top = _shifted(freeze(x, frozen | masked), axis)
     log_sum = _log_sum(shifted, axis)
 
     if given.indexed:
         target = (index == jnp.expand_dims(given.labels, axis)).astype(real)
     else:
-        target = freeze(given.labels.astype(real), dead)
+        target = freeze(given.labels.astype(real), frozen)
     if options.smoothing:
         own = jnp.sum(~masked, axis, real) if given.unmasked is None else given.unmasked
         even = options.smoothing / jnp.expand_dims(own, axis)
         target = (1 - options.smoothing) * target + jnp.where(masked, 0, even)
     if given.class_weights is not None:
-        target *= freeze(given.class_weights.astype(real).reshape(index.shape), dead)
+        target *= freeze(given.class_weights.astype(real).reshape(index.shape), frozen)
 
     # A masked class, or one whose distance from the top overflows, is infinitely far.
     far = shifted == -jnp.inf
@@ -162,9 +166,30 @@ def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
         log_sum.squeeze(axis),
     )
     loss = gap + mass * log_sum + z_term(options, top, log_sum)
+    return {"loss": loss, "log_sum": log_sum, "mass": mass, "top": top}
+
+
+def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
+    axis, classes = options.axis, given.logits.shape[options.axis]
+    ignored, bad = (False, False) if options.shard else judge(options, given.labels, classes)
+
+    x = masked_logits(options, given._replace(logits=_materialize(given.logits)))
+    # On a GPU, `argmax` may take any of several NaNs.
+    first_nan = jnp.where(jnp.isnan(x), class_index(x, axis), classes).min(axis)
+    best = jnp.argmax(x, axis).astype(jnp.int32)
+    prediction = jnp.where(first_nan < classes, first_nan, best)
+    if options.softcap is not None:
+        # The slope at a NaN would turn the zero gradient of a row that does not count into NaN.
+        dead = ignored | bad | (given.weights is not None and given.weights == 0)
+        dead = dead if isinstance(dead, bool) else jnp.expand_dims(dead, axis)
+        capped = options.softcap * jnp.tanh(freeze(x, dead & jnp.isnan(x)) / options.softcap)
+        x = jnp.where(x == -jnp.inf, -jnp.inf, _materialize(capped))
+
+    unweighted = functools.partial(_unweighted, options, given, x)
+    results = guarded(unweighted, given.weights, ignored | bad)
     if not options.shard:
-        loss = weigh(loss, given.weights, ignored, bad)
-    return results | {"loss": loss, "log_sum": log_sum, "mass": mass, "top": top}
+        results["loss"] = weigh(results["loss"], given.weights, ignored, bad)
+    return results | {"prediction": prediction}
 
 
 def with_gradient(options: Loss, function: Any, *args: jax.Array, share: Any = 1) -> Arrays:

@@ -66,7 +66,7 @@ class Loss:
         the sum of the weighted targets of the unmasked classes; `top`, the largest logit, so that
         logsumexp is `top + log_sum`; and `prediction`. Then the logits' `gradient`.
       shard: The classes are one shard of more. Then a label may lie in another, and a weight of 0
-        only stops the row's gradient.
+        only says that a row without cotangents has gradient 0, whatever it holds.
     """
 
     axis: int

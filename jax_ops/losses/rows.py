@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -45,13 +46,23 @@ def run(options: Loss, given: Operands, implementation: str | None) -> dict[str,
         batch=None,
         lowering=lowering.cross_entropy,
         forward=kernels.cross_entropy,
-        backward=kernels.cross_entropy_backward,
+        backward=_shard_backward if options.shard else kernels.cross_entropy_backward,
         on_kernel=tuple(name == "logits" and not both for name in options.operands),
         auxiliary=len(options.results) - differentiable,
         spread=None if options.shard else Spread(CLASS, _spread),
         local=options.shard,
     )
     return dict(zip(options.results, dispatch.run(op, implementation, *given.arrays), strict=True))
+
+
+def _shard_backward(options: Loss, wanted: Sequence[int | None], *args: jax.Array) -> Arrays:
+    """The kernel skips rows of weight 0, but in a derivative by that weight they have cotangents."""
+    count = len(options.operands)
+    given, cotangents = options.unpack(args[:count]), args[count:]
+    if given.weights is not None:
+        needed = (given.weights != 0) | (cotangents[0] != 0) | (cotangents[1] != 0)
+        given = given._replace(weights=needed.astype(given.weights.dtype))
+    return kernels.cross_entropy_backward(options, wanted, *given.arrays, *cotangents)
 
 
 def _spread(options: Loss, implementation: str | None, names: Axes, *args: jax.Array) -> Arrays:
@@ -62,6 +73,27 @@ def _spread(options: Loss, implementation: str | None, names: Axes, *args: jax.A
     # Unless types mark the loss as replicated, each device's gradient counts it once.
     share = 1 if jax.typeof(args[0]).mat.varying else 1 / lax.psum(1, names)
     return lowering.with_gradient(options, function, *args, share=share)
+
+
+def _combine(
+    options: Loss, shard: dict[str, jax.Array], names: Any, frozen: Any
+) -> dict[str, jax.Array]:
+    """Whole rows' results before weights, from each shard's. The `frozen` rows pass no gradient."""
+    own_loss, own_log_sum, own_mass = (lowering.freeze(shard[name], frozen) for name in STATS[:3])
+    own_top = lax.stop_gradient(shard["top"])
+    top, empty = lax.pmax(own_top, names), own_top == -jnp.inf
+    above = jnp.where(empty, -jnp.inf, (own_top - top) + own_log_sum)  # Logsumexp, less top.
+    # The top class's 1 stays out of the sum, where it would round the small terms away.
+    leads = (own_top == top) & ~empty
+    power = jnp.where(leads, jnp.expm1(above), jnp.exp(above))
+    rest, leaders = lax.psum((power, leads.astype(power.dtype)), names)
+    log_sum = jnp.log1p(rest + jnp.maximum(leaders - 1, 0))
+    # A shard measured its classes from its own logsumexp. The whole row's is this much higher.
+    rise = jnp.where(empty, 0, log_sum - above)
+    rise = jnp.where((own_mass == 0) & (rise == jnp.inf), 0, rise)
+    loss, mass = lax.psum((own_loss + own_mass * rise, own_mass), names)
+    loss += lowering.z_term(options, top, log_sum)
+    return {"loss": loss, "log_sum": log_sum, "mass": mass, "top": top}
 
 
 def across(
@@ -87,24 +119,9 @@ def across(
         dataclasses.replace(options, z_loss=0.0, results=wanted, shard=True), own, implementation
     )
 
-    psum = functools.partial(lax.psum, axis_name=names)
-    own_top = lax.stop_gradient(shard["top"])
-    top, empty = lax.pmax(own_top, names), own_top == -jnp.inf
-    above = jnp.where(empty, -jnp.inf, (own_top - top) + shard["log_sum"])  # Logsumexp, less top.
-    # The top class's 1 stays out of the sum, where it would round the small terms away.
-    leads = (own_top == top) & ~empty
-    rest, leaders = psum((jnp.where(leads, jnp.expm1(above), jnp.exp(above)), leads.astype(real)))
-    log_sum = jnp.log1p(rest + jnp.maximum(leaders - 1, 0))
-    # A shard measured its classes from its own logsumexp. The whole row's is this much higher.
-    rise = jnp.where(empty, 0, log_sum - above)
-    rise = jnp.where((shard["mass"] == 0) & (rise == jnp.inf), 0, rise)
-    loss = psum(shard["loss"] + shard["mass"] * rise) + lowering.z_term(options, top, log_sum)
-    results = {
-        "loss": lowering.weigh(loss, given.weights, ignored, bad),
-        "log_sum": log_sum,
-        "mass": psum(shard["mass"]),
-        "top": top,
-    }
+    combined = functools.partial(_combine, options, shard, names)
+    results = lowering.guarded(combined, given.weights, ignored | bad)
+    results["loss"] = lowering.weigh(results["loss"], given.weights, ignored, bad)
     if "prediction" in wanted:
         index = shard["prediction"]
         best = jnp.take_along_axis(given.logits, jnp.expand_dims(index, axis), axis).squeeze(axis)

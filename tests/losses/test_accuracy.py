@@ -54,3 +54,30 @@ def test_a_dominant_class(implementation, count):
         assert_each_close(loss, -expected[:, 1])
     fused = jax_ops.linear_cross_entropy(np.ones(1, "float32"), x[:1], labels[0], **options)
     assert_each_close(fused, -expected[0, 1])
+
+
+def mixed_derivatives(loss, x, weights):
+    """The derivative by `x` of that by `weights[0]`, in both orders and both modes."""
+    first = np.eye(len(weights), dtype="float32")[0]
+    return (
+        jax.grad(lambda x: jax.grad(loss, 1)(x, weights)[0])(x),
+        jax.jvp(lambda weights: jax.grad(loss)(x, weights), (weights,), (first,))[1],
+    )
+
+
+@pytest.mark.parametrize("implementation", ["xla", None])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_mixed_derivatives_at_weight_zero(implementation, softcap):
+    x, labels = np.float32([[0, 0], [np.nan, 0]]), np.zeros(2, "int32")
+    options = {"reduction": "sum", "softcap": softcap, "implementation": implementation}
+
+    def plain(x, weights):
+        return jax_ops.cross_entropy(x, labels, weights=weights, **options)
+
+    def fused(kernel, weights):
+        hidden = np.float32([[1, 0], [np.nan, 0]])
+        return jax_ops.linear_cross_entropy(hidden, kernel, labels, weights=weights, **options)
+
+    for loss, at in (plain, x), (fused, np.zeros_like(x)):
+        got = jax.jit(functools.partial(mixed_derivatives, loss))(at, np.zeros(2, "float32"))
+        assert_each_close(got, [np.array([[-0.5, 0.5], [0, 0]])] * 2)

@@ -20,7 +20,7 @@ from tests.losses.data import (
     linear_cross_entropy,
     positive,
 )
-from tests.losses.test_accuracy import confident
+from tests.losses.test_accuracy import confident, mixed_derivatives
 from tests.oracles import losses as oracle
 
 pytestmark = pytest.mark.sampled
@@ -126,3 +126,17 @@ def test_a_dominant_class(route, axis_type):
     got, _ = run(both, axis_type, (GRID, P("data")), (x, np.ones(4, "int32")))
     expected, _ = oracle.softmax(x, log=True, cotangent=x)
     assert_each_close(got, (expected, -expected[:, 1]))
+
+
+@pytest.mark.parametrize("implementation", ["xla", None])
+def test_mixed_derivatives_at_weight_zero(implementation):
+    x, labels = np.float32([[0, 0, 0, 0], [0, 0, 0, np.nan]]), np.zeros(2, "int32")
+    options = {"reduction": "sum", "axis_name": "model", "implementation": implementation}
+
+    @jax.shard_map(in_specs=(P(None, "model"), P()), out_specs=P())
+    def loss(x, weights):
+        return cross_entropy(x, labels, weights, **options)
+
+    step = functools.partial(mixed_derivatives, loss)
+    got, _ = run(step, AUTO, (P(None, "model"), P()), (x, np.zeros(2, "float32")))
+    assert_each_close(got, [np.array([[-0.75, 0.25, 0.25, 0.25], [0, 0, 0, 0]])] * 2)

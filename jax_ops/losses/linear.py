@@ -121,6 +121,7 @@ def _linear_cross_entropy(plan: Plan, given: Inputs) -> Any:
 
 def _spread(options: tuple[Plan, Any], _: str | None, names: Axes, *args: jax.Array) -> Arrays:
     plan, tree = options
+    names = (*jax.tree.leaves(plan.request.axis_name), *names)
     request = dataclasses.replace(plan.request, axis_name=names)
     return _on_shard((dataclasses.replace(plan, request=request), tree), *args)
 

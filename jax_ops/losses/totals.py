@@ -76,9 +76,20 @@ class Reduction:
         """The result of `cross_entropy`, given `scaled_sum` of the rows if they are summed."""
         loss = rows["loss"] if total is None else total + jnp.where(jnp.any(self.bad), jnp.nan, 0)
         if "prediction" not in rows:
-            return loss
+            return self._replicated(loss)
         stats = rows["top"] + rows["log_sum"], rows["prediction"], self.total_weight
-        return loss, CrossEntropyStats(*lax.stop_gradient(stats))
+        return jax.tree.map(self._replicated, (loss, CrossEntropyStats(*lax.stop_gradient(stats))))
+
+    def _replicated(self, result: jax.Array) -> jax.Array:
+        """Shows in the type that all shards of the classes hold the same result.
+
+        One that varies by its type counts once for each device in a gradient.
+        """
+        varying = jax.typeof(result).mat.varying
+        names = tuple(name for name in jax.tree.leaves(self.request.axis_name) if name in varying)
+        if not names:
+            return result
+        return lax.psum(jnp.where(lax.axis_index(names) == 0, result, 0), names)
 
 
 def all_classes(request: Request, classes: int) -> int:

@@ -140,3 +140,69 @@ def test_mixed_derivatives_at_weight_zero(implementation):
     step = functools.partial(mixed_derivatives, loss)
     got, _ = run(step, AUTO, (P(None, "model"), P()), (x, np.zeros(2, "float32")))
     assert_each_close(got, [np.array([[-0.75, 0.25, 0.25, 0.25], [0, 0, 0, 0]])] * 2)
+
+
+def sharded_head(route, fused):
+    """One device's loss and stats, its arrays and their specs, and the whole loss and gradients."""
+    hidden, kernel, bias = normal(0, (4, 3)), normal(1, (3, 8)), normal(2, (8,))
+    labels, weights = np.int32([7, 0, -100, 3]), positive(3, (4,))
+
+    def loss(hidden, kernel, bias, labels, weights):
+        options = {"weights": weights, "axis_name": "model", "return_stats": True}
+        if fused:
+            return linear_cross_entropy(
+                hidden, kernel, labels, bias, chunk_size=2, implementation=route, **options
+            )
+        return cross_entropy(hidden @ kernel + bias, labels, implementation=route, **options)
+
+    expected = oracle.linear_cross_entropy(
+        hidden, kernel, labels, bias, weights=weights, cotangent=1
+    )
+    specs = P(), P(None, "model"), P("model"), P(), P()
+    return loss, (hidden, kernel, bias, labels, weights), specs, expected
+
+
+def with_parameter_gradients(loss):
+    return jax.value_and_grad(loss, (0, 1, 2), has_aux=True)
+
+
+plain_and_fused = pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
+
+
+@plain_and_fused
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_grad_outside_shard_map(route, fused, check_vma):
+    loss, arrays, specs, expected = sharded_head(route, fused)
+    loss = jax.shard_map(loss, in_specs=specs, out_specs=P(), check_vma=check_vma)
+    ((got, _), gradients), _ = run(with_parameter_gradients(loss), AUTO, specs, arrays)
+    assert_close((got, gradients), expected)
+
+
+@plain_and_fused
+@pytest.mark.parametrize("gathered", [False, True])
+def test_grad_inside_shard_map(route, fused, gathered):
+    """Labels and weights from `all_gather` are the same everywhere, but their type varies."""
+    loss, arrays, specs, expected = sharded_head(route, fused)
+
+    def step(*arrays):
+        rows = [jax.lax.all_gather(a, "model", tiled=True) if gathered else a for a in arrays[3:]]
+        return with_parameter_gradients(loss)(*arrays[:3], *rows)
+
+    specs = (*specs[:3], P("model"), P("model")) if gathered else specs
+    step = jax.shard_map(step, in_specs=specs, out_specs=(P(), specs[:3]))
+    ((got, _), gradients), _ = run(step, EXPLICIT, specs, arrays)
+    assert_close((got, gradients), expected)
+
+
+@plain_and_fused
+def test_grad_inside_shard_map_without_check_vma(route, fused):
+    """As after any `psum`, JAX then differentiates the sum of all devices' copies of the loss."""
+    loss, arrays, specs, expected = sharded_head(route, fused)
+
+    def step(*arrays):
+        (got, _), (d_hidden, *others) = with_parameter_gradients(loss)(*arrays)
+        devices = jax.lax.axis_size("model")
+        return got, (jax.lax.pmean(d_hidden, "model"), *(d / devices for d in others))
+
+    step = jax.shard_map(step, in_specs=specs, out_specs=(P(), specs[:3]), check_vma=False)
+    assert_close(run(step, AUTO, specs, arrays)[0], expected)

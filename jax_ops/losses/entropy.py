@@ -100,7 +100,8 @@ def cross_entropy(
             f"labels must be integers of shape {examples} or probabilities of shape "
             f"{logits.shape}, got {labels.shape} of dtype {labels.dtype}"
         )
-    weights, class_weights = check_weights(weights, class_weights, examples, classes)
+    real = checks.compute_dtype(logits, labels)
+    weights, class_weights = check_weights(weights, class_weights, examples, classes, real)
     return _cross_entropy(request, Operands(logits, labels, weights, class_weights))
 
 

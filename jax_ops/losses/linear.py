@@ -77,7 +77,11 @@ def linear_cross_entropy(
     if checks.integer("axis", options.pop("axis", -1), -checks.INT32_MAX) not in (-1, labels.ndim):
         raise ValueError("axis must be -1: the classes of a product come last")
     weights, class_weights = check_weights(
-        options.pop("weights", None), options.pop("class_weights", None), labels.shape, classes
+        options.pop("weights", None),
+        options.pop("class_weights", None),
+        labels.shape,
+        classes,
+        checks.compute_dtype(hidden, kernel),
     )
     least = min(max(depth, LEAST_CHUNK), AMPLE_CHUNK)
     chunk = max(CHUNK_ELEMENTS // classes, least) if chunk_size is None else chunk_size

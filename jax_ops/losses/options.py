@@ -146,17 +146,25 @@ def check_weights(
     class_weights: ArrayLike | None,
     examples: tuple[int, ...],
     classes: int,
+    real: np.dtype,
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    """`weights` in the shape of the examples, and `class_weights`."""
+    """`weights` in the shape of the examples, and `class_weights`, both at least as wide as `real`.
+
+    Their gradients are sums that nearly cancel in a mean, so each is rounded once, by this cast.
+    """
+
+    def widened(array: jax.Array) -> jax.Array:
+        return array.astype(real) if array.dtype.itemsize < real.itemsize else array
+
     if weights is not None:
         weights = checks.array("weights", weights)
         if weights.dtype == bool or jax.typeof(weights).weak_type:  # A mask, or a Python number.
             weights = weights.astype("float32")
         weights = checks.floating("weights", weights)
         checks.broadcastable("weights", weights, "the examples", examples)
-        weights = jnp.broadcast_to(weights, examples)
+        weights = jnp.broadcast_to(widened(weights), examples)
     if class_weights is not None:
-        class_weights = checks.floating("class_weights", class_weights)
+        class_weights = widened(checks.floating("class_weights", class_weights))
         if class_weights.shape != (classes,):
             raise ValueError(
                 f"class_weights must have shape ({classes},), got {class_weights.shape}"

@@ -56,7 +56,7 @@ def run(options: Loss, given: Operands, implementation: str | None) -> dict[str,
 
 
 def _shard_backward(options: Loss, wanted: Sequence[int | None], *args: jax.Array) -> Arrays:
-    """The kernel skips rows of weight 0, but in a derivative by that weight they have cotangents."""
+    """The kernel skips rows of weight 0, which have cotangents in a derivative by that weight."""
     count = len(options.operands)
     given, cotangents = options.unpack(args[:count]), args[count:]
     if given.weights is not None:

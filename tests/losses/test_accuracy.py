@@ -3,10 +3,12 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_ops
+from tests.helpers import with_gradients
 from tests.losses.data import assert_each_close, positive
 from tests.oracles import losses as oracle
 
@@ -58,7 +60,7 @@ def test_a_dominant_class(implementation, count):
 
 def mixed_derivatives(loss, x, weights):
     """The derivative by `x` of that by `weights[0]`, in both orders and both modes."""
-    first = np.eye(len(weights), dtype="float32")[0]
+    first = jnp.eye(len(weights), dtype="float32")[0]
     return (
         jax.grad(lambda x: jax.grad(loss, 1)(x, weights)[0])(x),
         jax.jvp(lambda weights: jax.grad(loss)(x, weights), (weights,), (first,))[1],
@@ -81,3 +83,33 @@ def test_mixed_derivatives_at_weight_zero(implementation, softcap):
     for loss, at in (plain, x), (fused, np.zeros_like(x)):
         got = jax.jit(functools.partial(mixed_derivatives, loss))(at, np.zeros(2, "float32"))
         assert_each_close(got, [np.array([[-0.5, 0.5], [0, 0]])] * 2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("form", ["indices", "probabilities", "fused"])
+def test_gradients_of_half_weights_are_rounded_once(implementation, form, dtype):
+    """In a mean they are small differences between each row's loss and the mean."""
+    x = np.tile(np.float32([[0, 10], [10.02, 0]]), (300, 1, 1))
+    labels = np.tile(np.int32([0, 1]), (300, 1))
+    labels = np.eye(2, dtype=jnp.dtype(dtype))[labels] if form == "probabilities" else labels
+    ones = np.ones(2, jnp.dtype(dtype))
+
+    def loss(labels, weights, class_weights):
+        given = {"weights": weights, "class_weights": class_weights}
+        given["implementation"] = implementation
+        if form == "fused":
+            return jax_ops.linear_cross_entropy(x, jnp.eye(2), labels, chunk_size=50, **given)
+        return jax_ops.cross_entropy(x, labels, **given)
+
+    _, got = jax.jit(with_gradients(loss))(np.float32(1), labels, ones, ones)
+    every = np.ones((300, 2))
+    _, (_, *d_labels, d_weights, d_classes) = oracle.cross_entropy(
+        x, labels, every, ones, cotangent=1
+    )
+    assert_each_close(d_weights.sum(0), np.array([-0.005, 0.005]), 1e-3)
+    # One rounding, and float32's error in terms that are 1000 times the size of their sum.
+    rtol = float(jnp.finfo(dtype).eps) / 2 + 1e-3
+    assert_each_close(got[-2:], (d_weights.sum(0), d_classes), rtol)
+    for d_got, d_expected in zip(got[:-2], d_labels, strict=True):
+        far = labels == 1  # The gradients at the other classes are subnormal in float16.
+        assert_each_close(d_got[far], d_expected[far], float(jnp.finfo(dtype).eps) / 2)

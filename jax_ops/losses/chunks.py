@@ -3,16 +3,25 @@
 import dataclasses
 import functools
 import math
+import re
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_ops._core import checks
 from jax_ops._core.op import Mask
 from jax_ops.losses import entropy, lowering, totals
 from jax_ops.losses.options import Operands, Request
+from jax_ops.losses.products import Product
+
+
+def promoted(*arrays: jax.Array) -> np.dtype:
+    """The arrays' common dtype. Parameters may differ from the data also under strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
 
 
 class Inputs(NamedTuple):
@@ -31,11 +40,13 @@ class Plan:
     transposed: bool
     precision: Any
     chunk: int
+    dtype: np.dtype  # That of `hidden @ kernel`.
 
     def product(self, spec: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
         """An `einsum` over rows, depth and classes, in which K is the kernel's two axes."""
-        spec = spec.replace("K", "cd" if self.transposed else "dc")
-        return jnp.einsum(spec, a, b, precision=self.precision, preferred_element_type=dtype)  # type: ignore[call-overload]
+        left, right, out = re.split(",|->", spec.replace("K", "cd" if self.transposed else "dc"))
+        result = self.dtype if dtype is None else dtype
+        return Product(left, right, out, self.dtype, result, self.precision)(a, b)
 
 
 class _Chunks:
@@ -97,7 +108,10 @@ def _rows(
 
 def _logits(plan: Plan, hidden: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
     logits = plan.product("rd,K->rc", hidden, kernel)
-    return logits if bias is None else logits + bias
+    if bias is None:
+        return logits
+    dtype = promoted(logits, bias)
+    return logits.astype(dtype) + bias.astype(dtype)[None]
 
 
 def _summary(plan: Plan, given: Inputs, chunks: _Chunks, results: dict[str, jax.Array]) -> tuple:
@@ -121,11 +135,10 @@ def _guarded_logits(
 def _guarded_logits_jvp(plan: Plan, args: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     (_, cleaned, (kernel, _), _), (d_hidden, _, _, (d_kernel, d_bias)) = args, tangents
     logits = _guarded_logits(plan, *args)
-    change = _logits(plan, d_hidden, kernel, None) + _logits(
-        plan, cleaned, d_kernel.astype(kernel.dtype), None
-    )
+    change = _logits(plan, d_hidden, kernel, None) + _logits(plan, cleaned, d_kernel, None)
     if d_bias is not None:
-        change = _wide(change) + d_bias
+        real = checks.compute_dtype(logits)
+        change = change.astype(real) + d_bias.astype(real)[None]
     return logits, change.astype(logits.dtype)
 
 
@@ -149,8 +162,7 @@ def value(plan: Plan, given: Inputs) -> tuple:
 
 def value_and_gradients(plan: Plan, wanted: Mask, given: Inputs) -> tuple:
     """Three products for each chunk, as many as with the whole logits."""
-    chunks, product = _Chunks(plan, given), jnp.result_type(given.hidden, given.kernel)
-    parameters = given.kernel, given.bias
+    chunks, parameters = _Chunks(plan, given), (given.kernel, given.bias)
     wide = jax.tree.map(_wide, parameters)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -162,9 +174,10 @@ def value_and_gradients(plan: Plan, wanted: Mask, given: Inputs) -> tuple:
         gradient = results.pop("gradient")
         if d_bias is not None:
             d_bias += gradient.sum(0, d_bias.dtype)
-        gradient = gradient.astype(product)
+        gradient = gradient.astype(plan.dtype)
         if d_kernel is not None:
-            d_kernel += plan.product("rd,rc->K", cleaned, gradient, checks.compute_dtype(gradient))
+            share = plan.product("rd,rc->K", cleaned, gradient, checks.compute_dtype(gradient))
+            d_kernel += share.astype(d_kernel.dtype)
         d_hidden = plan.product("rc,K->rd", gradient, given.kernel) if wanted[0] else None
         return (d_kernel, d_bias), (d_hidden, results)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_ops._core import checks, sharding
+from jax_ops._core.dispatch import Implementation
 from jax_ops._core.op import Arrays, Axes, Call, Mask, Op, Spread, numbered
 from jax_ops.losses import chunks, totals
 from jax_ops.losses.chunks import Inputs, Plan
@@ -30,12 +32,23 @@ def linear_cross_entropy(
     transpose_kernel: bool = False,
     precision: lax.PrecisionLike = None,
     chunk_size: int | None = None,
-    **options: Any,
+    axis: int = -1,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    reduction: str = "mean",
+    num_classes: int | None = None,
+    axis_name: Hashable = None,
+    return_stats: bool = False,
+    implementation: Implementation = None,
 ) -> Any:
-    """`cross_entropy(hidden @ kernel + bias, labels, **options)`, without ever holding the logits.
+    """`cross_entropy(hidden @ kernel + bias, labels, ...)`, without ever holding the logits.
 
     The kernel's gradient is summed in float32. A NaN in an ignored row of `hidden` reaches no
-    gradient.
+    gradient. The keywords from `weights` on are those of `cross_entropy`.
 
     Args:
       hidden: `(..., D)`.
@@ -46,7 +59,7 @@ def linear_cross_entropy(
       precision: That of the matrix products, as in `jnp.dot`.
       chunk_size: The most rows of logits that exist at once. By default 2**27 logits, and at
         least D rows, clipped to between 1024 and 4096.
-      **options: Those of `cross_entropy`, except `axis`.
+      axis: Must name the last axis, where a product has its classes.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -74,21 +87,56 @@ def linear_cross_entropy(
     bias = None if bias is None else checks.floating("bias", bias)
     if bias is not None and bias.shape != (classes,):
         raise ValueError(f"bias must have shape ({classes},), got {bias.shape}")
-    if checks.integer("axis", options.pop("axis", -1), -checks.INT32_MAX) not in (-1, labels.ndim):
-        raise ValueError("axis must be -1: the classes of a product come last")
-    weights, class_weights = check_weights(
-        options.pop("weights", None),
-        options.pop("class_weights", None),
-        labels.shape,
-        classes,
-        checks.compute_dtype(hidden, kernel),
+    if checks.integer("axis", axis, -checks.INT32_MAX) not in (-1, labels.ndim):
+        raise ValueError(f"axis must be -1, since the classes of a product come last, got {axis}")
+    real = checks.compute_dtype(hidden, kernel)
+    weights, class_weights = check_weights(weights, class_weights, labels.shape, classes, real)
+    request = Request.of(
+        1,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        reduction=reduction,
+        num_classes=num_classes,
+        axis_name=axis_name,
+        return_stats=return_stats,
+        implementation=implementation,
     )
-    least = min(max(depth, LEAST_CHUNK), AMPLE_CHUNK)
-    chunk = max(CHUNK_ELEMENTS // classes, least) if chunk_size is None else chunk_size
+    chunk = _default_chunk(depth, classes) if chunk_size is None else chunk_size
     plan = Plan(
-        Request.of(1, **options), transposed, precision, checks.integer("chunk_size", chunk, 1)
+        request,
+        transposed,
+        _precision(precision),
+        checks.integer("chunk_size", chunk, 1),
+        chunks.promoted(hidden, kernel),
     )
     return _linear_cross_entropy(plan, Inputs(hidden, kernel, bias, labels, weights, class_weights))
+
+
+def _default_chunk(depth: int, classes: int) -> int:
+    if not (isinstance(depth, int) and isinstance(classes, int)):  # Symbolic, in `jax.export`.
+        return LEAST_CHUNK
+    return max(CHUNK_ELEMENTS // classes, min(max(depth, LEAST_CHUNK), AMPLE_CHUNK))
+
+
+def _precision(precision: Any) -> Hashable:
+    """Reads the default now, since the products may be traced after its context has ended."""
+    if precision is None:
+        return jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT  # type: ignore[attr-defined]
+    try:
+        _try_precision(precision)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision must be one that jax.lax.dot takes, got {precision!r}"
+        ) from None
+    return precision
+
+
+@functools.lru_cache(typed=True)
+def _try_precision(precision: Any) -> None:
+    vector = jax.ShapeDtypeStruct((1,), "float32")
+    jax.eval_shape(functools.partial(lax.dot, precision=precision), vector, vector)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -148,8 +196,7 @@ def _on_shard(options: tuple[Plan, Any], *args: jax.Array) -> Arrays:
         return chunks.value_and_gradients(plan, wanted, Inputs(*arrays))
 
     # A float16 gradient would underflow before a loss scale reaches it.
-    narrow = jnp.result_type(given.hidden, given.kernel) == "float16"
-    if request.reduction != "none" and request.axis_name is None and not narrow:
+    if request.reduction != "none" and request.axis_name is None and plan.dtype != "float16":
         value = totals.in_one_pass(value, with_gradients, 3)
     total, results = value(*given)
     return (total, *(results[name] for name in request.loss.results))

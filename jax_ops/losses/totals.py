@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._core import sharding
-from jax_ops._core.op import merge
+from jax_ops._core.op import Mask, merge
 from jax_ops.losses import lowering
 from jax_ops.losses.options import Request
 
@@ -108,6 +108,36 @@ def _dot(gradient: jax.Array, tangent: jax.Array, real: jax.Array) -> jax.Array:
     return jnp.sum(gradient.astype(real.dtype) * tangent.astype(real.dtype))
 
 
+def _moving(tangents: Sequence[Any]) -> Mask:
+    return tuple(not isinstance(t, SymbolicZero) for t in jax.tree.leaves(tangents))
+
+
+def _jvp(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    tangents: Sequence[Any],
+    has_aux: bool = False,
+) -> tuple:
+    """`jax.jvp` in the arguments whose tangents are not symbolic zeros."""
+    (leaves, tree), moving = jax.tree.flatten(args), _moving(tangents)
+
+    def of_moving(*some: jax.Array) -> Any:
+        return function(*jax.tree.unflatten(tree, merge(moving, some, leaves)))
+
+    at, along = (tuple(compress(s, moving)) for s in (leaves, jax.tree.leaves(tangents)))
+    return jax.jvp(of_moving, at, along, has_aux=has_aux)
+
+
+def _sealed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one step for a policy of `jax.checkpoint`, which can keep only its results.
+
+    In a loop, the policy would keep what it likes from every iteration.
+    """
+    sealed = jax.custom_jvp(function)
+    sealed.defjvp(functools.partial(_jvp, function), symbolic_zeros=True)
+    return sealed
+
+
 def in_one_pass(
     value: Callable[..., tuple[jax.Array, Any]],
     value_and_gradients: Callable[..., tuple[tuple[jax.Array, Any], Sequence[Any]]],
@@ -123,18 +153,12 @@ def in_one_pass(
     """
 
     def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple:
-        leaves, tree = jax.tree.flatten(args)
-        moving = [not isinstance(t, SymbolicZero) for t in jax.tree.leaves(tangents)]
         wanted = tuple(t is not None and not isinstance(t, SymbolicZero) for t in tangents[:count])
-        if sum(moving) > sum(wanted):
-
-            def of_moving(*some: jax.Array) -> tuple[jax.Array, Any]:
-                return value(*jax.tree.unflatten(tree, merge(tuple(moving), some, leaves)))
-
-            at, along = (tuple(compress(s, moving)) for s in (leaves, jax.tree.leaves(tangents)))
-            total, change, rest = jax.jvp(of_moving, at, along, has_aux=True)
+        if sum(_moving(tangents)) > sum(wanted):
+            total, change, rest = _jvp(value, args, tangents, has_aux=True)
         else:
-            (total, rest), gradients = value_and_gradients(wanted, *args)
+            both = _sealed(functools.partial(value_and_gradients, wanted))
+            (total, rest), gradients = both(*args)
             zero = jnp.zeros((), total.dtype)
             change = sum(
                 _dot(*pair, zero)

@@ -1,12 +1,16 @@
 import functools
+import inspect
+import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jax_ops
 from tests.helpers import assert_close, lowered_text, normal, with_gradients
-from tests.losses.data import classes, linear_cross_entropy, positive
+from tests.losses.data import assert_each_close, classes, linear_cross_entropy, positive
 from tests.oracles import losses as oracle
 
 
@@ -122,6 +126,7 @@ def test_a_training_step_takes_three_products(as_if_built):
         {"bias": np.ones(2)},
         {"chunk_size": 0},
         {"axis": 0},
+        {"precision": "best"},
     ],
     ids=lambda change: next(iter(change)),
 )
@@ -129,3 +134,79 @@ def test_mistakes(change):
     arguments = {"hidden": np.ones((4, 2)), "kernel": np.ones((2, 3)), "labels": np.ones(4, int)}
     with pytest.raises(ValueError, match=f"^{next(iter(change))} must"):
         jax_ops.linear_cross_entropy(**arguments | change)
+
+
+def test_keywords_are_spelled_out():
+    fused, plain = (
+        {name: p.default for name, p in inspect.signature(op).parameters.items()}
+        for op in (jax_ops.linear_cross_entropy, jax_ops.cross_entropy)
+    )
+    assert dict(plain.items() - fused.items()).keys() == {"logits"}
+    with pytest.raises(TypeError, match=r"^linear_cross_entropy\(\) .* 'smoothing'"):
+        linear_cross_entropy(*arrays((4,)), smoothing=0.1)
+    assert linear_cross_entropy(*arrays((4,)), axis=-1) == linear_cross_entropy(*arrays((4,)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction"), [("bfloat16", "sum"), ("bfloat16", "none"), ("float16", "sum")]
+)
+def test_the_kernels_gradient_is_not_rounded_for_each_chunk(implementation, dtype, reduction):
+    """The two chunks give 2048 + 0.5, which no half type holds, and -2048."""
+    hidden, labels = jnp.array([[4096], [-4096], [1], [0]], dtype), np.ones(4, "int32")
+    options = {"chunk_size": 2, "reduction": reduction, "implementation": implementation}
+    step = jax.grad(lambda k: jax_ops.linear_cross_entropy(hidden, k, labels, **options).sum())
+    assert_each_close(jax.jit(step)(jnp.zeros((1, 2), dtype)), np.array([[0.5, -0.5]]))
+
+
+def products(function, *args):
+    """The precision and algorithm of each product in the program for a GPU."""
+    lines = re.findall(r"stablehlo.dot_general.*", lowered_text(function, *args))
+    return [re.search(r"\] x \[\d*\](.*) : \(", line)[1] for line in lines]
+
+
+@pytest.mark.parametrize(("reduction", "count"), [("mean", 3), ("none", 4)])
+@pytest.mark.parametrize(
+    ("precision", "default"),
+    [
+        (None, "highest"),
+        (None, "BF16_BF16_F32"),
+        ("tensorfloat32", "highest"),
+        ((lax.Precision.HIGH, lax.Precision.HIGHEST), None),
+        (lax.DotAlgorithmPreset.BF16_BF16_F32_X3, None),
+        (lax.DotAlgorithm("bfloat16", "bfloat16", "float32"), None),
+    ],
+    ids=["default", "default-algorithm", "name", "pair", "preset", "algorithm"],
+)
+def test_every_product_has_the_precision(as_if_built, precision, default, reduction, count):
+    """The default's context ends before the backward pass."""
+    hidden, kernel, labels, _ = arrays((4,))
+
+    @jax.default_matmul_precision(default)
+    def fused(hidden, kernel):
+        options = {"precision": precision, "reduction": reduction}
+        return jax_ops.linear_cross_entropy(hidden, kernel, labels, **options)
+
+    with jax.default_matmul_precision(default):
+        expected = products(lambda a, b: lax.dot(a, b, precision=precision), hidden, kernel)
+    with jax.default_matmul_precision(None):
+        step = jax.value_and_grad(lambda *a: jax.jit(fused)(*a).sum(), (0, 1))
+        assert products(step, hidden, kernel) == expected * count
+
+
+@pytest.mark.parametrize(
+    ("policy", "reduction"),
+    [
+        ("dots_saveable", "mean"),
+        ("dots_saveable", "none"),
+        ("dots_with_no_batch_dims_saveable", "mean"),
+        ("everything_saveable", "mean"),
+    ],
+)
+def test_checkpoint_policies_keep_no_array_for_each_chunk(policy, reduction):
+    op = functools.partial(linear_cross_entropy, chunk_size=8, reduction=reduction)
+    op = jax.checkpoint(op, policy=getattr(jax.checkpoint_policies, policy))
+    hidden, kernel, labels, bias = arrays((128,), 8, 256)
+    _, kept = jax.eval_shape(
+        lambda *a: jax.vjp(lambda h, k: op(h, k, labels, bias), *a), hidden, kernel
+    )
+    assert max(a.size for a in jax.tree.leaves(kept)) <= kernel.size

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jax_ops._core import checks
 from jax_ops._core.dispatch import Implementation
 from jax_ops.losses.entropy import cross_entropy
+from jax_ops.losses.options import check_classes
 from jax_ops.losses.probabilities import softmax
 
 
@@ -25,8 +26,9 @@ def softmax_with_loss(
 
     Args:
       logits: The axes before `axis` are the rows, and all others together the classes.
-      labels: Integers of shape `(rows,)` or `(rows, 1)`, or probabilities in the shape of `logits`.
-      weights: `(rows,)`.
+      labels: Integers of shape `(rows,)`, `(rows, 1)` or `logits.shape[:axis]`, or probabilities in
+        the shape of `logits`.
+      weights: `(rows,)` or `logits.shape[:axis]`.
       scale: The factor of the loss.
       implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
 
@@ -36,13 +38,23 @@ def softmax_with_loss(
     """
     logits, labels = checks.floating("logits", logits), checks.array("labels", labels)
     axis = checks.axis("axis", axis, "logits", logits.shape)
-    rows, classes = math.prod(logits.shape[:axis]), math.prod(logits.shape[axis:])
+    examples = logits.shape[:axis]
+    rows, classes = math.prod(examples), math.prod(logits.shape[axis:])
+    check_classes("logits", logits.shape, classes)
     indexed = not jnp.issubdtype(labels.dtype, jnp.floating)
-    if labels.shape not in (((rows,), (rows, 1)) if indexed else (logits.shape,)):
+    index_shapes = (rows,), (rows, 1), examples
+    if labels.shape not in (index_shapes if indexed else (logits.shape,)):
         raise ValueError(
-            f"labels must be integers of shape ({rows},) or ({rows}, 1), or probabilities of shape "
+            f"labels must be integers of shape {_either(*index_shapes)}, or probabilities of shape "
             f"{logits.shape}, got {labels.shape} of dtype {labels.dtype}"
         )
+    if weights is not None:
+        weights = checks.array("weights", weights)
+        if weights.shape not in ((rows,), examples, (), (1,)):
+            raise ValueError(
+                f"weights must have shape {_either((rows,), examples)}, got {weights.shape}"
+            )
+        weights = weights.reshape(rows) if weights.ndim > 1 else weights
     flat = logits.reshape(rows, classes)
     labels = labels.reshape((rows,) if indexed else flat.shape)
     loss = cross_entropy(
@@ -68,11 +80,19 @@ def spatial_softmax_with_loss(
       weights: `(N, *spatial)`.
       scale, implementation: As for `softmax_with_loss`, whose results this gives too.
     """
-    axis = -1 if checks.channels_last(channel_axis) else 1
+    logits, axis = (
+        checks.floating("logits", logits),
+        -1 if checks.channels_last(channel_axis) else 1,
+    )
+    axis = checks.axis("channel_axis", axis, "logits", logits.shape)
     loss = cross_entropy(
         logits, labels, axis=axis, weights=weights, ignore_index=-1, implementation=implementation
     )
     return softmax(logits, axis, implementation=implementation), _scaled(loss, scale)
+
+
+def _either(*shapes: tuple[int, ...]) -> str:
+    return " or ".join(dict.fromkeys(map(str, shapes)))
 
 
 def _scaled(loss: jax.Array, scale: ArrayLike) -> jax.Array:

@@ -74,7 +74,10 @@ def _normalize(
     axes = sorted(checks.axis("axis", a, "x", x.shape) for a in named)
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis must not name an axis twice, got {axis} for x of shape {x.shape}")
-    check_classes("x", x.shape, math.prod(x.shape[a] for a in axes))
+    classes = math.prod(x.shape[a] for a in axes)
+    if classes == 0:
+        return x
+    check_classes("x", x.shape, classes)
 
     start = axes[-1] + 1 - len(axes) if axes else x.ndim
     options = Softmax(start, start + len(axes), log)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jax_ops
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
-from tests.losses.data import classes, cross_entropy, positive
+from tests.losses.data import assert_each_close, classes, cross_entropy, positive
 from tests.oracles import losses as oracle
 
 REDUCTIONS = ["none", "sum", "mean"]
@@ -203,6 +203,37 @@ def test_caffe2_losses(implementation, as_if_built):
     unused = kernel_calls(lambda *a: jax_ops.softmax_with_loss(*a)[1], x, labels[:, 0])
     assert unused == ["cross_entropy"]
     assert np.isnan(jax_ops.softmax_with_loss(x, np.full(4, -100), **options)[1])
+
+
+@pytest.mark.parametrize("label_shape", [(6,), (6, 1), (2, 3)])
+@pytest.mark.parametrize("weight_shape", [(6,), (2, 3)])
+def test_shapes_of_softmax_with_loss(implementation, label_shape, weight_shape):
+    x, labels, weights = normal(0, (2, 3, 4)), classes(1, label_shape, 4), positive(2, weight_shape)
+    p, loss = jax_ops.softmax_with_loss(x, labels, weights, axis=2, implementation=implementation)
+    expected, _ = oracle.cross_entropy(
+        x.reshape(6, 4), labels.ravel(), weights.ravel(), cotangent=1
+    )
+    assert_each_close((p, loss), (oracle.softmax(x, cotangent=x)[0], expected))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": np.ones((3, 2), int)}, r"labels must .* \(6, 1\) or \(2, 3\), .* got \(3, 2\)"),
+        ({"weights": np.ones(3)}, r"weights must have shape \(6,\) or \(2, 3\), got \(3,\)"),
+        ({"logits": np.ones((2, 3, 0))}, r"logits must .* \(2, 3, 0\)"),
+    ],
+    ids=["labels", "weights", "logits"],
+)
+def test_mistakes_in_softmax_with_loss(change, message):
+    arguments = {"logits": np.ones((2, 3, 4)), "labels": np.ones((2, 3), int), "axis": 2}
+    with pytest.raises(ValueError, match=message):
+        jax_ops.softmax_with_loss(**arguments | change)
+
+
+def test_the_spatial_loss_names_its_own_axis_argument():
+    with pytest.raises(ValueError, match="which channel_axis names"):
+        jax_ops.spatial_softmax_with_loss(np.ones(3), np.int32(0), channel_axis=1)
 
 
 @pytest.mark.parametrize(

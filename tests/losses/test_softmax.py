@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops
-from tests.helpers import assert_close, kernel_calls, normal, with_gradients
+from tests.helpers import assert_close, assert_equal, kernel_calls, normal, with_gradients
 from tests.oracles import losses as oracle
 
 both = pytest.mark.parametrize("log", [False, True])
@@ -65,6 +65,14 @@ def test_masks_bad_values_and_huge_logits_stay_in_their_rows(implementation, log
     assert np.isnan(y).all(1).tolist() == np.isnan(y).any(1).tolist() == [0, 0, 1, 1, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize("op", [jax_ops.softmax, jax_ops.log_softmax])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 0), -1), ((0, 0), 0), ((2, 3, 0), (0, 2))])
+def test_an_empty_axis_gives_an_empty_result(implementation, op, shape, axis):
+    x = np.ones(shape, "float16")
+    step = with_gradients(functools.partial(op, axis=axis, implementation=implementation))
+    assert_equal(jax.jit(step)(x, x), (x, (x,)))
+
+
 def test_small_probabilities_are_accurate(implementation):
     x = -np.arange(80, dtype="float32")
     expected, _ = oracle.softmax(x, cotangent=x)
@@ -85,7 +93,6 @@ def test_softmax_keeps_its_result_and_has_a_forward_mode_kernel(as_if_built):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ((np.ones((2, 0)),), ValueError, "x must have between 1 and"),
         ((np.ones(3), 1), ValueError, "x must have an axis 1"),
         ((np.ones(3), (0, -1)), ValueError, "axis must not name an axis twice"),
         ((np.ones(3), 0.0), TypeError, "axis must be a static integer"),

@@ -80,10 +80,8 @@ def spatial_softmax_with_loss(
       weights: `(N, *spatial)`.
       scale, implementation: As for `softmax_with_loss`, whose results this gives too.
     """
-    logits, axis = (
-        checks.floating("logits", logits),
-        -1 if checks.channels_last(channel_axis) else 1,
-    )
+    logits = checks.floating("logits", logits)
+    axis = -1 if checks.channels_last(channel_axis) else 1
     axis = checks.axis("channel_axis", axis, "logits", logits.shape)
     loss = cross_entropy(
         logits, labels, axis=axis, weights=weights, ignore_index=-1, implementation=implementation

@@ -109,6 +109,7 @@ def limit_of(request: Request, classes: int) -> jax.Array | None:
     if request.num_classes is None:
         return None
     most = totals.all_classes(request, classes)
+    most = most if isinstance(most, int) else checks.INT32_MAX  # Symbolic, in `jax.export`.
     return jnp.int32(checks.integer("num_classes", request.num_classes, 1, most))
 
 

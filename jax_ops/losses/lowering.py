@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_ops._core import checks
@@ -106,6 +107,11 @@ def judge(options: Loss, labels: jax.Array, classes: int) -> tuple[Any, Any]:
     return ignored, ((labels < 0) | (labels >= classes)) & jnp.logical_not(ignored)
 
 
+def nan_where(flags: Any, dtype: np.dtype) -> jax.Array:
+    """NaN or 0. A constant NaN would stop `debug_nans` even if no flag is set."""
+    return jnp.sqrt(jnp.where(flags, -1, 0).astype(dtype))
+
+
 def guarded(
     rows: Callable[[Any], dict[str, jax.Array]], weights: jax.Array | None, left_out: Any
 ) -> dict[str, jax.Array]:
@@ -122,12 +128,12 @@ def guarded(
 def weigh(loss: jax.Array, weights: jax.Array | None, ignored: Any, bad: Any) -> jax.Array:
     """Rows' losses, from their values before weights and labels have had their say."""
     if weights is None:
-        return jnp.where(ignored, 0, jnp.where(bad, jnp.nan, loss))
+        return jnp.where(ignored | bad, nan_where(bad, loss.dtype), loss)
     weights = weights.astype(loss.dtype)
     unweighted = weights == 0
     hidden = ignored | bad | (unweighted & ~jnp.isfinite(loss))
     product = jnp.where(hidden, 0, weights) * jnp.where(hidden, 0, loss)
-    return jnp.where(bad & ~unweighted, jnp.nan, product)
+    return product + nan_where(bad & ~unweighted, loss.dtype)
 
 
 def z_term(options: Loss, top: jax.Array, log_sum: jax.Array) -> jax.Array | float:
@@ -151,14 +157,14 @@ def _unweighted(options: Loss, given: Operands, x: jax.Array, frozen: Any) -> di
         target = freeze(given.labels.astype(real), frozen)
     if options.smoothing:
         own = jnp.sum(~masked, axis, real) if given.unmasked is None else given.unmasked
-        even = options.smoothing / jnp.expand_dims(own, axis)
+        even = options.smoothing / jnp.expand_dims(jnp.maximum(own, 1), axis)
         target = (1 - options.smoothing) * target + jnp.where(masked, 0, even)
     if given.class_weights is not None:
         target *= freeze(given.class_weights.astype(real).reshape(index.shape), frozen)
 
     # A masked class, or one whose distance from the top overflows, is infinitely far.
     far = shifted == -jnp.inf
-    endless = jnp.where(target == 0, 0, lax.stop_gradient(target) * jnp.inf)
+    endless = lax.stop_gradient(target) * jnp.where(target == 0, 0, jnp.inf)
     gap = jnp.where(far, endless, target * -jnp.where(far, 0, shifted)).sum(axis)
     mass, top, log_sum = (
         jnp.where(masked, 0, target).sum(axis),

@@ -82,7 +82,8 @@ def _combine(
     own_loss, own_log_sum, own_mass = (lowering.freeze(shard[name], frozen) for name in STATS[:3])
     own_top = lax.stop_gradient(shard["top"])
     top, empty = lax.pmax(own_top, names), own_top == -jnp.inf
-    above = jnp.where(empty, -jnp.inf, (own_top - top) + own_log_sum)  # Logsumexp, less top.
+    # The shard's logsumexp, less the row's top.
+    above = jnp.where(empty, -jnp.inf, (own_top - jnp.where(empty, 0, top)) + own_log_sum)
     # The top class's 1 stays out of the sum, where it would round the small terms away.
     leads = (own_top == top) & ~empty
     power = jnp.where(leads, jnp.expm1(above), jnp.exp(above))

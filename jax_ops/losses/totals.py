@@ -55,12 +55,10 @@ class Reduction:
         if class_weights is not None and jnp.issubdtype(labels.dtype, jnp.integer):
             index = jnp.maximum(labels, -1) - first
             table = sharding.like(class_weights.astype(real), None)
-            looked_up = table.at[index].get(
-                mode="fill",
-                fill_value=0,
-                wrap_negative_indices=False,
-                out_sharding=sharding.of(index),
-            )
+            # `checkify` reports an index out of range, even one that is to be filled.
+            inside = jnp.clip(index, 0, classes - 1)
+            looked_up = table.at[inside].get(out_sharding=sharding.of(index))
+            looked_up = jnp.where(inside == index, looked_up, 0)
             shares *= looked_up if names is None else lax.psum(looked_up, names)
         total = jnp.where(ignored, 0, shares).sum()
         return cls(request, total, bad if weights is None else bad & (weights != 0))
@@ -74,7 +72,9 @@ class Reduction:
 
     def finish(self, total: jax.Array | None, rows: dict[str, jax.Array]) -> Any:
         """The result of `cross_entropy`, given `scaled_sum` of the rows if they are summed."""
-        loss = rows["loss"] if total is None else total + jnp.where(jnp.any(self.bad), jnp.nan, 0)
+        loss = rows["loss"]
+        if total is not None:
+            loss = total + lowering.nan_where(jnp.any(self.bad), total.dtype)
         if "prediction" not in rows:
             return self._replicated(loss)
         stats = rows["top"] + rows["log_sum"], rows["prediction"], self.total_weight

@@ -163,13 +163,12 @@ def value(plan: Plan, given: Inputs) -> tuple:
 def value_and_gradients(plan: Plan, wanted: Mask, given: Inputs) -> tuple:
     """Three products for each chunk, as many as with the whole logits."""
     chunks, parameters = _Chunks(plan, given), (given.kernel, given.bias)
-    wide = jax.tree.map(_wide, parameters)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(sums: tuple, inputs: tuple[jax.Array, ...]) -> tuple:
         (d_kernel, d_bias), (hidden, labels, weights) = sums, inputs
         cleaned = _cleaned(plan, given, *inputs)
-        logits = _guarded_logits(plan, hidden, cleaned, parameters, wide)
+        logits = _guarded_logits(plan, hidden, cleaned, parameters, parameters)
         results = _rows(plan, given, logits, labels, weights, scale=given.scale)
         gradient = results.pop("gradient")
         if d_bias is not None:

@@ -39,7 +39,7 @@ def _materialize(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, cpu=through_conditional, default=lax.optimization_barrier)
 
 
-_materialize.defjvp(lambda args, tangents: (_materialize(*args), *tangents))
+_materialize.defjvp(lambda args, tangents: (_materialize(*args), tangents[0]))
 
 
 def _shifted(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, jax.Array]:

@@ -45,7 +45,8 @@ class Product:
 def _run(a: jax.Array, b: jax.Array, *, product: Product) -> jax.Array:
     # On an explicit mesh, a sum over a sharded `vmap` axis must state its result's sharding.
     pairs = ((product.left, sharding.of(a)), (product.right, sharding.of(b)))
-    over, target = {}, None
+    over: dict[str, Any] = {}
+    target = None
     for axes, own in pairs:
         if own is not None and any(own.spec):
             over |= {axis: names for axis, names in zip(axes, own.spec, strict=True) if names}

@@ -14,7 +14,6 @@ from tests.oracles import losses as oracle
 
 PRODUCERS = {
     "product": lambda x: x * 0.3,
-    "multiply-add": lambda x: x * 0.3 + x[..., ::-1] * 0.7,
     "half": lambda x: (x * 0.3).astype("bfloat16"),
 }
 

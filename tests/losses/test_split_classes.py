@@ -206,3 +206,13 @@ def test_grad_inside_shard_map_without_check_vma(route, fused):
 
     step = jax.shard_map(step, in_specs=specs, out_specs=(P(), specs[:3]), check_vma=False)
     assert_close(run(step, AUTO, specs, arrays)[0], expected)
+
+
+def test_linear_under_a_sharded_vmap(route):
+    """The kernel's gradient is then a product that sums over a sharded axis."""
+    arrays = normal(0, (4, 3, 2)), normal(1, (2, 5)), classes(2, (4, 3), 5), normal(3, (5,))
+    op = functools.partial(linear_cross_entropy, reduction="none", implementation=route)
+    step, cotangent = with_gradients(jax.vmap(op, (0, None, 0, None))), normal(4, (4, 3))
+    specs = P("data"), P("data"), P(), P("data"), P()
+    got, _ = run(step, EXPLICIT, specs, (cotangent, *arrays))
+    assert_close(got, oracle.linear_cross_entropy(*arrays, cotangent=cotangent, reduction="none"))

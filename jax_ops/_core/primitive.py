@@ -3,9 +3,9 @@
 It picks the kernel or the `jnp` twin when it is lowered. Its derivative depends on the call:
 
 - A linear op is its own tangent, and its transpose is its adjoint op.
-- Else `implementation="cuda"` is a `jax.custom_vjp` over the forward and the backward kernel.
 - Any other call has a tangent that the twin computes, and whose transpose is the backward kernel.
-  Reverse mode thus runs on the kernels, and forward mode works too.
+  Reverse mode thus runs on the kernels, and forward mode works too. Under `implementation="cuda"`
+  that tangent can only be transposed.
 """
 
 import dataclasses
@@ -25,7 +25,6 @@ from jax_ops._core.op import Arrays, Call, Mask, merge, restrict
 
 call_p = Primitive("jax_ops_call")
 tangent_p = Primitive("jax_ops_tangent")
-reverse_only_p = Primitive("jax_ops_reverse_only")
 call_p.multiple_results = tangent_p.multiple_results = True
 
 
@@ -80,11 +79,14 @@ def _lower_for_gpu(
     return lower_twin(ctx, *args, call=call, on_gpu=on_gpu)
 
 
+def _fronted(args: Arrays, dims: Sequence[int | None]) -> list[jax.Array]:
+    return [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True)]
+
+
 def _batch_with(
     run: Callable[..., Arrays], call: Call, args: Arrays, dims: Sequence[int | None]
 ) -> tuple:
-    fronted = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(args, dims, strict=True)]
-    results = run(call.batched(tuple(d is not None for d in dims)), *fronted)
+    results = run(call.batched(tuple(d is not None for d in dims)), *_fronted(args, dims))
     return results, [0] * len(results)
 
 
@@ -101,11 +103,12 @@ def _jvp_of(function: Callable[..., Arrays], args: Arrays, tangents: Sequence[An
     return jax.jvp(*restrict(function, args, wanted), tuple(compress(tangents, wanted)))
 
 
-def _refuse_forward_mode(*_: Any, call: Call) -> NoReturn:
-    raise TypeError(
-        f'{call.op.name} with implementation="cuda" has first derivatives in reverse mode only. '
-        'For forward mode or higher derivatives, pass implementation=None or "xla".'
-    )
+def _refuse_forward_mode(call: Call) -> None:
+    if call.implementation == "cuda":
+        raise TypeError(
+            f'{call.op.name} with implementation="cuda" has first derivatives in reverse mode '
+            'only. For forward mode or higher derivatives, pass implementation=None or "xla".'
+        )
 
 
 def _gradients(call: Call, wanted: Mask, args: Arrays, cotangents: Arrays) -> list[Any]:
@@ -120,31 +123,13 @@ def _gradients(call: Call, wanted: Mask, args: Arrays, cotangents: Arrays) -> li
     return gradients
 
 
-def _custom_vjp(call: Call, wanted: Mask) -> Callable[..., Arrays]:
-    function = jax.custom_vjp(lambda *args: bind(call, *args))
-    function.defvjp(
-        lambda *args: (bind(call, *args), args),
-        lambda args, all_: tuple(_gradients(call, wanted, args, all_[: call.differentiable])),
-    )
-    return function
-
-
 def _jvp(args: Arrays, tangents: Sequence[Any], *, call: Call, on_gpu: ClosedJaxpr) -> tuple:
     wanted = _nonzero(tangents)
     if call.op.adjoint:
         return call_p.bind(*args, call=call, on_gpu=on_gpu), bind(call, *tangents)
     if call.wanted is not None:  # A second derivative.
-        if call.implementation == "cuda":
-            _refuse_forward_mode(call=call)
+        _refuse_forward_mode(call)
         return _jvp_of(call.lowering, args, tangents)
-    if call.implementation == "cuda":
-        # The `custom_vjp` is made here, after `vmap` has had its turn. Made earlier,
-        # `grad(vmap(f))` would build a parameter gradient for each example and then sum them.
-        marked = [
-            reverse_only_p.bind(t, call=call) if w else t
-            for t, w in zip(tangents, wanted, strict=True)
-        ]
-        return _jvp_of(_custom_vjp(call, wanted), args, marked)
     results = call_p.bind(*args, call=call, on_gpu=on_gpu)
     types, count = tuple(aval.to_tangent_aval() for aval in on_gpu.out_avals), call.differentiable
     some = compress(tangents, wanted)
@@ -172,6 +157,7 @@ ad.primitive_transposes[call_p] = _transpose_linear
 
 def _tangent(*args: jax.Array, call: Call, wanted: Mask, types: tuple) -> Arrays:
     """Takes the call's operands, then the tangents of the wanted ones."""
+    _refuse_forward_mode(call)
     count = len(wanted)
     return jax.jvp(*restrict(call.lowering, args[:count], wanted), args[count:])[1][: len(types)]
 
@@ -184,15 +170,50 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, wanted: Mask, 
     return [None] * count + [g if keep else None for g, keep in zip(gradients, linear, strict=True)]
 
 
-def _batch_tangent(args: Arrays, dims: Sequence[int | None], **params: Any) -> tuple:
-    def run(call: Call, *args: jax.Array) -> Arrays:
-        return sharding.on_explicit_mesh(call, call.lowering, *args)
+def _with_tangents(call: Call, wanted: Mask) -> Call:
+    """`call` with the axes of its tangent's operands and results."""
+    ins = call.ins + tuple(compress(call.ins, wanted))
+    return dataclasses.replace(call, ins=ins, outs=call.outs[: call.differentiable], spread=None)
 
-    call = params["call"]
-    ins = call.ins + tuple(compress(call.ins, params["wanted"]))
-    outs, lowering = call.outs[: call.differentiable], functools.partial(_tangent, **params)
-    twin = dataclasses.replace(call, ins=ins, outs=outs, lowering=lowering, spread=None)
-    return _batch_with(run, twin, args, dims)
+
+def _bind_tangent(call: Call, wanted: Mask, *args: jax.Array) -> Arrays:
+    def results(*operands: jax.Array) -> Arrays:
+        return sharding.vary_like(call.lowering(*operands)[: call.differentiable], operands)
+
+    def bind_shards(*shards: jax.Array) -> Arrays:
+        avals = jax.make_jaxpr(results)(*shards[: len(wanted)]).out_avals
+        types = tuple(aval.to_tangent_aval() for aval in avals)
+        return tuple(tangent_p.bind(*shards, call=call, wanted=wanted, types=types))
+
+    return sharding.on_explicit_mesh(_with_tangents(call, wanted), bind_shards, *args)
+
+
+def _batch_tangent(
+    args: Arrays, dims: Sequence[int | None], *, call: Call, wanted: Mask, types: tuple
+) -> tuple:
+    count = len(wanted)
+    pairs = zip(compress(dims, wanted), dims[count:], strict=True)
+    if any(primal is None and tangent is not None for primal, tangent in pairs):
+        # Many tangents at one point, as in `jacfwd`. Only the twin can share that point's work.
+        def run(call: Call, *args: jax.Array) -> Arrays:
+            return sharding.on_explicit_mesh(call, call.lowering, *args)
+
+        lowering = functools.partial(_tangent, call=call, wanted=wanted, types=types)
+        twin = dataclasses.replace(_with_tangents(call, wanted), lowering=lowering)
+        return _batch_with(run, twin, args, dims)
+
+    # A `vmap` over a `custom_jvp` comes here in reverse mode too, so the kernel stays in reach.
+    fronted = _fronted(args, dims)
+    for place, operand in enumerate(compress(range(count), wanted), count):
+        if dims[place] is None and dims[operand] is not None:
+            like = fronted[operand]
+            fronted[place] = jnp.broadcast_to(
+                fronted[place], like.shape, out_sharding=sharding.of(like)
+            )
+    results = _bind_tangent(
+        call.batched(tuple(d is not None for d in dims[:count])), wanted, *fronted
+    )
+    return results, [0] * len(results)
 
 
 tangent_p.def_impl(functools.partial(_run_eagerly, tangent_p))
@@ -203,12 +224,3 @@ ad.primitive_jvps[tangent_p] = lambda args, tangents, **params: _jvp_of(
     functools.partial(_tangent, **params), args, tangents
 )
 ad.primitive_transposes[tangent_p] = _transpose
-
-# An identity on tangents that can only be transposed. It precedes `custom_vjp`'s own refusal of
-# forward mode with one that names the remedy.
-reverse_only_p.def_impl(_refuse_forward_mode)
-reverse_only_p.def_abstract_eval(lambda tangent, call: tangent)
-mlir.register_lowering(reverse_only_p, _refuse_forward_mode)
-batching.primitive_batchers[reverse_only_p] = _refuse_forward_mode
-ad.primitive_jvps[reverse_only_p] = _refuse_forward_mode
-ad.primitive_transposes[reverse_only_p] = lambda cotangent, _, call: [cotangent]

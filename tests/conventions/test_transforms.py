@@ -189,3 +189,24 @@ def test_forward_mode_and_second_derivatives(entry, route, derivative, order):
             assert "pass implementation=None" in str(error)
         else:
             assert_close(got, jax.jit(of("xla"))(first))
+
+
+@pytest.mark.parametrize("shared_tangent", [False, True])
+def test_grad_of_vmap_of_a_derivative_rule(entry, route, shared_tangent):
+    """A loss's own rule differentiates the op, and `grad(vmap(loss))` then maps that derivative."""
+    first, *others = entry.arrays()
+    shifts = np.float32([0.5, -0.25, 0]) if shared_tangent else np.zeros(3, "float32")
+    cotangents = np.stack([entry.cotangent(entry.arrays(), seed) for seed in range(3)])
+
+    @jax.custom_jvp
+    def op(x, shift):
+        return entry.using(route)(x + shift, *others)
+
+    op.defjvp(lambda at, along: jax.jvp(lambda x: op.fun(x, at[1]), at[:1], along[:1]))
+    x, axis = (first, None) if shared_tangent else (np.stack([first] * 3), 0)
+    step = with_gradients(lambda x: jax.vmap(op, (axis, 0))(x, shifts))
+    results, (gradients, *_) = stack(
+        [entry.expected(c, first + s, *others) for c, s in zip(cotangents, shifts, strict=True)]
+    )
+    expected = results, gradients.sum(0) if shared_tangent else gradients
+    assert_close(jax.jit(step)(cotangents, x), expected)

@@ -94,6 +94,10 @@ def on_explicit_mesh(call: Call, function: Callable[..., Arrays], *args: jax.Arr
     names = set(jax.tree.leaves([tuple(spec) for spec in ins]))
     if not names:
         return local(*args)
+    if mesh.manual_axes:
+        # JAX gives a nested `shard_map`'s residuals specs that name the outer one's axes, which
+        # do not lower. With a checkpoint the only residuals are the operands.
+        local = jax.checkpoint(local, prevent_cse=False)
     return jax.shard_map(local, mesh=mesh, in_specs=ins, out_specs=outs, axis_names=names)(*args)
 
 

@@ -5,7 +5,10 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
+import jax_ops
+from tests.conventions.test_sharding import AUTO, EXPLICIT, make_mesh, run  # noqa: F401
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 from tests.losses import data
 from tests.oracles import losses
@@ -37,3 +40,43 @@ def test_grad_of_vmap_of_a_mean_loss_holds_the_backward_kernel(implementation, a
     op = jax.vmap(functools.partial(data.cross_entropy, implementation=implementation))
     step = with_gradients(op), np.float32([1, -2]), *mapped_losses(False)
     assert kernel_calls(*step) == ["cross_entropy"] * 2
+
+
+def gradient_on_a_grid(op, manual, specs, out_spec, cotangent, *arrays):
+    """With a `shard_map` over one axis of an explicit mesh, and the other axis left sharded."""
+
+    def only_manual(spec):
+        return P(*(name if name == manual else None for name in spec))
+
+    def step(cotangent, *arrays):
+        mapped = jax.shard_map(
+            op,
+            in_specs=tuple(map(only_manual, specs)),
+            out_specs=only_manual(out_spec),
+            axis_names={manual},
+        )
+        return with_gradients(mapped)(cotangent, *arrays)
+
+    return run(step, make_mesh(EXPLICIT, EXPLICIT), (out_spec, *specs), (cotangent, *arrays))[0]
+
+
+@pytest.mark.parametrize("manual", ["data", "model"])
+def test_cross_entropy_in_a_shard_map_over_rows_or_classes_alone(route, manual):
+    arrays, cotangent = (normal(0, (4, 8)), data.classes(1, (4,), 8)), normal(2, (4,))
+    op = functools.partial(
+        jax_ops.cross_entropy,
+        reduction="none",
+        axis_name=None if manual == "data" else manual,
+        implementation=route,
+    )
+    specs = P("data", "model"), P("data")
+    got = gradient_on_a_grid(op, manual, specs, P("data"), cotangent, *arrays)
+    assert_close(got, losses.cross_entropy(*arrays, cotangent=cotangent, reduction="none"))
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_softmax_in_a_shard_map_over_rows_alone(route, log):
+    x, cotangent, spec = normal(0, (4, 8)), normal(1, (4, 8)), P("data", "model")
+    op = functools.partial(jax_ops.log_softmax if log else jax_ops.softmax, implementation=route)
+    got = gradient_on_a_grid(op, "data", [spec], spec, cotangent, x)
+    assert_close(got, losses.softmax(x, log=log, cotangent=cotangent))

@@ -158,3 +158,15 @@ def test_shard_map_over_some_axes(entry, route, axis_type):
     specs = (result_spec(entry), *batch_specs(entry))
     got, _ = run(with_gradients(op), make_mesh(axis_type, axis_type), specs, (cotangent, *arrays))
     assert_close(got, entry.expected(cotangent, *arrays))
+
+
+def test_shard_map_over_one_axis_of_a_batch_that_is_split_over_two(entry, route):
+    arrays = entry.arrays(batch=8)
+    cotangent = entry.cotangent(arrays)
+    op = on_shards(entry, route, axis_names={"data"})
+    specs = [
+        P(("data", "model")) if spec == P("data") else spec
+        for spec in (result_spec(entry), *batch_specs(entry))
+    ]
+    got, _ = run(with_gradients(op), make_mesh(EXPLICIT, EXPLICIT), specs, (cotangent, *arrays))
+    assert_close(got, entry.expected(cotangent, *arrays))

@@ -54,6 +54,7 @@ class Op:
       adjoint: `options -> Op`, if the op is linear in its one operand. That op is then the backward
         pass, and derivatives of any order run on the kernels.
       local: The operands are one device's shards already, as inside a `Spread`.
+      convolves: The lowering is a `lax` convolution, which XLA does not always shard well.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Op:
     spread: Spread | None = None
     adjoint: Callable[[Any], "Op"] | None = None
     local: bool = False
+    convolves: bool = False
 
 
 def numbered(stem: str, count: int) -> Axes:

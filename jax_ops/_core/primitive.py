@@ -17,7 +17,8 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.core.primitives import conv_general_dilated_p
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._core import extension, groups, sharding
@@ -28,6 +29,27 @@ tangent_p = Primitive("jax_ops_tangent")
 call_p.multiple_results = tangent_p.multiple_results = True
 
 
+def _convolutions(call: Call, types: Sequence[Any]) -> list[JaxprEqn]:
+    if not call.op.convolves:
+        return []
+    equations = jax.make_jaxpr(call.lowering)(*types).eqns
+    return [equation for equation in equations if equation.primitive is conv_general_dilated_p]
+
+
+def _gathers(convolution: JaxprEqn) -> bool:
+    """XLA gathers the input of a convolution with groups, unless each is a single channel."""
+    params, shape = convolution.params, convolution.invars[0].aval.shape  # type: ignore[attr-defined]
+    counts = params["batch_group_count"], params["feature_group_count"]
+    axes = params["dimension_numbers"].lhs_spec
+    return any(count not in (1, shape[axis]) for count, axis in zip(counts, axes, strict=False))
+
+
+def _twin(call: Call, *args: jax.Array) -> Arrays:
+    if any(map(_gathers, _convolutions(call, args))):
+        return sharding.on_automatic_mesh(call, call.lowering, *args)
+    return call.lowering(*args)
+
+
 def bind(call: Call, *args: jax.Array) -> Arrays:
     """The results of `call`, on the kernel or the twin."""
 
@@ -35,7 +57,7 @@ def bind(call: Call, *args: jax.Array) -> Arrays:
         return sharding.vary_like(groups.launch(call, *shards), shards)
 
     def bind_shards(*shards: jax.Array) -> Arrays:
-        on_gpu = call.lowering
+        on_gpu = functools.partial(_twin, call)
         if call.implementation != "xla" and (call.op.forward or call.wanted):
             on_gpu = functools.partial(sharding.on_automatic_mesh, call, launch)
         # As a parameter, the jaxpr gives the result types, and shows `jit` the custom partitioning.
@@ -65,13 +87,20 @@ def lower_twin(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, on_gpu: Cl
     if call.implementation == "cuda":
         platforms = ", ".join(p for p in ctx.module_context.platforms if p != "cuda")
         _refuse(call, f"the program is being compiled for {platforms}, not for an NVIDIA GPU")
-    return mlir.lower_fun(call.lowering, multiple_results=True)(ctx, *args)
+    # A custom partitioning needs the devices, and would keep an export from being serialised.
+    module = ctx.module_context
+    placed = getattr(module.axis_context, "device_assignment", None) is not None
+    portable = module.lowering_parameters.for_export or not placed
+    twin = call.lowering if portable else functools.partial(_twin, call)
+    return mlir.lower_fun(twin, multiple_results=True)(ctx, *args)
 
 
 def _lower_for_gpu(
     ctx: mlir.LoweringRuleContext, *args: Any, call: Call, on_gpu: ClosedJaxpr
 ) -> Any:
-    if call.implementation == "xla" or (obstacle := extension.obstacle()) is None:
+    if call.implementation == "xla":
+        return lower_twin(ctx, *args, call=call, on_gpu=on_gpu)
+    if (obstacle := extension.obstacle()) is None:
         return mlir.lower_fun(jaxpr_as_fun(on_gpu), multiple_results=True)(ctx, *args)
     if call.implementation == "cuda":
         _refuse(call, obstacle)

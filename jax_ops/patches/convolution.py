@@ -204,4 +204,5 @@ def describe(options: Convolution) -> Op:
         lowering=lowering.convolve,
         forward=passes.forward,
         backward=passes.backward,
+        convolves=True,
     )

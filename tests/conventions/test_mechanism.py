@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
-from tests.conventions.test_sharding import AUTO, EXPLICIT, make_mesh, run  # noqa: F401
+from tests.conventions.test_sharding import EXPLICIT, make_mesh, run
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 from tests.losses import data
 from tests.oracles import losses

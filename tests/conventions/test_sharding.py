@@ -1,5 +1,6 @@
 """Every op on meshes: four CPU devices, and the real kernels on as many GPUs as there are."""
 
+import functools
 import re
 
 import jax
@@ -170,3 +171,24 @@ def test_shard_map_over_one_axis_of_a_batch_that_is_split_over_two(entry, route)
     ]
     got, _ = run(with_gradients(op), make_mesh(EXPLICIT, EXPLICIT), specs, (cotangent, *arrays))
     assert_close(got, entry.expected(cotangent, *arrays))
+
+
+@pytest.mark.parametrize("types", [(AUTO,), (AUTO, EXPLICIT)], ids=["auto", "mixed"])
+def test_gradients_of_each_example_of_a_sharded_batch(entry, route, types):
+    examples = [entry.arrays(seed, batch=1) for seed in range(4)]
+    arrays = [
+        np.stack(each) if batched else each[0]
+        for batched, *each in zip(entry.batched, *examples, strict=True)
+    ]
+    cotangent = entry.cotangent(examples[0])
+    step = jax.vmap(
+        functools.partial(with_gradients(entry.using(route)), cotangent),
+        [0 if batched else None for batched in entry.batched],
+    )
+    got, collectives = run(step, make_mesh(*types), batch_specs(entry), arrays)
+    for i in range(4):
+        own = (a[i] if batched else a for a, batched in zip(arrays, entry.batched, strict=True))
+        assert_close(
+            jax.tree.map(lambda a, i=i: np.asarray(a)[i], got), entry.expected(cotangent, *own)
+        )
+    assert len(types) > 1 or collectives <= {"all-reduce"}

@@ -54,7 +54,8 @@ class Op:
       adjoint: `options -> Op`, if the op is linear in its one operand. That op is then the backward
         pass, and derivatives of any order run on the kernels.
       local: The operands are one device's shards already, as inside a `Spread`.
-      convolves: The lowering is a `lax` convolution, which XLA does not always shard well.
+      convolves: The lowering is a `lax` convolution. Policies of `jax.checkpoint` see the op as
+        that, and it runs on shards where XLA would gather.
     """
 
     name: str

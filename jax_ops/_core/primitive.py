@@ -17,9 +17,10 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.ad_checkpoint import Recompute
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.extend.core.primitives import conv_general_dilated_p
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_ops._core import extension, groups, sharding
 from jax_ops._core.op import Arrays, Call, Mask, merge, restrict
@@ -175,6 +176,27 @@ def _transpose_linear(cotangents: Sequence[Any], *args: Any, call: Call, **_: An
     return _gradients(call, wanted, args, tuple(map(ad.instantiate_zeros, cotangents)))
 
 
+def _checkpoint(
+    policy: Callable[..., Any], unknown: Mask, available: Mask, equation: JaxprEqn
+) -> tuple:
+    """Splits a call between the passes of `jax.checkpoint`, whose policies know only JAX's own ops.
+
+    Returns:
+      The call in the forward and in the backward pass, or None; for each result whether it is
+      unknown in the first and available in the second; and the operands to keep for the second.
+    """
+    count, pairs = len(equation.outvars), zip(equation.invars, available, strict=True)
+    kept = [operand for operand, there in pairs if isinstance(operand, Var) and not there]
+    if any(unknown):
+        return None, equation, [True] * count, [True] * count, kept
+    types = [operand.aval for operand in equation.invars]
+    for seen in _convolutions(equation.params["call"], types) or [equation]:
+        verdict = policy(seen.primitive, *(operand.aval for operand in seen.invars), **seen.params)
+        if verdict is Recompute or not verdict:
+            return equation, equation, [False] * count, [True] * count, kept
+    return equation, None, [False] * count, [False] * count, []
+
+
 call_p.def_impl(functools.partial(_run_eagerly, call_p))
 call_p.def_abstract_eval(lambda *_, call, on_gpu: on_gpu.out_avals)
 mlir.register_lowering(call_p, lower_twin)
@@ -182,6 +204,7 @@ mlir.register_lowering(call_p, _lower_for_gpu, platform="cuda")
 batching.primitive_batchers[call_p] = _batch
 ad.primitive_jvps[call_p] = _jvp
 ad.primitive_transposes[call_p] = _transpose_linear
+partial_eval.partial_eval_jaxpr_custom_rules[call_p] = _checkpoint  # type: ignore[assignment]
 
 
 def _tangent(*args: jax.Array, call: Call, wanted: Mask, types: tuple) -> Arrays:

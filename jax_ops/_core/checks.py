@@ -4,7 +4,9 @@ import math
 import numbers
 import operator
 import os
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +17,10 @@ from jax.typing import ArrayLike, DTypeLike
 INT32_MAX = 2**31 - 1
 FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
 _DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+# A value may be quoted. A backslash escapes the next character, in double quotes alone.
+_FLAG = re.compile(
+    r"""\s*--([\w-]+)(?:="((?:\\.|[^"])*)"?|='([^']*)'?|=(\S*))?""", re.ASCII | re.DOTALL
+)
 
 
 def array(name: str, value: ArrayLike) -> jax.Array:
@@ -126,12 +132,29 @@ def channel_axis(value: Any, shape: tuple[int, ...]) -> int:
     return axis("channel_axis", -1 if channels_last(value) else 1, "x", shape)
 
 
+def _xla_flags() -> dict[str, str]:
+    """`XLA_FLAGS` as XLA reads it: up to the first word that is no flag, and the last one counts."""
+    text = os.environ.get("XLA_FLAGS", "")
+    if text.strip() and not text.lstrip().startswith("-"):
+        try:
+            text = Path(text).read_text(errors="replace")
+        except OSError:  # XLA reports that itself, unless it read the file before it went.
+            return {}
+    flags, end = {}, 0
+    while flag := _FLAG.match(text, end):
+        name, *values = flag.groups()
+        flags[name], end = (
+            next((value for value in values if value is not None), "true"),
+            flag.end(),
+        )
+    return flags
+
+
 def deterministic(value: Any) -> bool:
-    """Resolves None from `XLA_FLAGS`, where the last mention of a flag counts."""
+    """Resolves None from `XLA_FLAGS`."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
     if value is not None:
         raise TypeError(f"deterministic must be True, False or None, got {value!r}")
-    words = (word.lstrip("-").partition("=") for word in os.environ.get("XLA_FLAGS", "").split())
-    flags = {name: setting.strip("\"'").lower() for name, _, setting in words}
-    return any(flags.get(name) in ("", "true", "1") for name in _DETERMINISM_FLAGS)
+    flags = _xla_flags()
+    return any(flags.get(name, "").lower() in ("true", "1") for name in _DETERMINISM_FLAGS)

@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
+from jax_ops._core import checks
 from tests.conventions.test_sharding import EXPLICIT, make_mesh, run
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 from tests.losses import data
@@ -80,3 +81,29 @@ def test_softmax_in_a_shard_map_over_rows_alone(route, log):
     op = functools.partial(jax_ops.log_softmax if log else jax_ops.softmax, implementation=route)
     got = gradient_on_a_grid(op, "data", [spec], spec, cotangent, x)
     assert_close(got, losses.softmax(x, log=log, cotangent=cotangent))
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("\n  --ON\n", True),
+        ("--ON=TRUE", True),
+        ("--ON=1", True),
+        ("--ON='True'", True),
+        ('--xla_dump_to="a b"\t--ON="true"', True),
+        ("--ON --ON=0", False),
+        ('--ON="False"', False),
+        ('--xla_dump_to="a --ON b"', False),
+        (r'--xla_dump_to="a\" --ON b"', False),
+        (r"--xla_dump_to='a\' --ON", True),
+        ("--xla_dump_to=a'b --ON", True),
+        ("--xla_dump_to=a word --ON", False),
+    ],
+)
+def test_xla_flags_are_read_as_xla_reads_them(flags, expected, in_a_file, monkeypatch, tmp_path):
+    jax.devices()  # XLA reads the variable once, and must not see these.
+    flags, file = flags.replace("ON", "xla_gpu_deterministic_ops"), tmp_path / "flags"
+    file.write_text(flags)
+    monkeypatch.setenv("XLA_FLAGS", str(file) if in_a_file else flags)
+    assert checks.deterministic(None) == expected

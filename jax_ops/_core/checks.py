@@ -15,6 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 INT32_MAX = 2**31 - 1
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
 _DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 # A value may be quoted. A backslash escapes the next character, in double quotes alone.
@@ -87,12 +88,17 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
     raise ValueError(message)
 
 
-def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+def number(name: str, value: Any, least: float = -FLOAT32_MAX, most: float = FLOAT32_MAX) -> float:
+    """A static number, by default any that float32 arithmetic can hold."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a Python number, got {value!r}")
-    if not (least <= float(value) <= most and math.isfinite(value)):
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.nan
+    if not (least <= number <= most and math.isfinite(number)):
         raise ValueError(f"{name} must be finite and between {least:g} and {most:g}, got {value}")
-    return float(value)
+    return number
 
 
 def flag(name: str, value: Any) -> bool:

@@ -63,6 +63,7 @@ class Shapes:
                 )
             trees += (features // groups,)
             features = math.prod(windows.per_axis("kernel_size", kernel_size, len(kernel_size)))
+            checks.integer("the product of kernel_size", features, 1)
         sizes = extra if isinstance(extra, Sequence) else (extra,)
         leaf = tuple(checks.integer("extra", size, 0) for size in sizes)
         return cls((*trees, tree.nodes), (*trees, tree.leaves, *leaf), features)

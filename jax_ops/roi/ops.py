@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jax_ops._core import checks, sharding
 from jax_ops._core.dispatch import Implementation
 from jax_ops.roi import geometry, pooling
-from jax_ops.roi.options import MAX_LEVELS, Channels, Pooling
+from jax_ops.roi.options import MAX_LEVELS, MAX_SCALE, Channels, Pooling
 
 OutputSize = int | Sequence[int]
 
@@ -67,7 +67,8 @@ def roi_align(
     """
     options = pooling.options(output_size, mode, Channels.SAME, channel_axis, deterministic)
     maps = pooling.check_maps(options, "features", [features])
-    rule = _Rule.of([checks.number("spatial_scale", spatial_scale, 0)], sampling_ratio, aligned)
+    scale = checks.number("spatial_scale", spatial_scale, 0, MAX_SCALE)
+    rule = _Rule.of([scale], sampling_ratio, aligned)
     return _align(options, rule, implementation, maps, boxes, valid, None)
 
 
@@ -92,7 +93,8 @@ def ps_roi_align(
     """
     options = pooling.options(output_size, mode, Channels.BINS_INSIDE, channel_axis, deterministic)
     maps = pooling.check_maps(options, "features", [features])
-    rule = _Rule.of([checks.number("spatial_scale", spatial_scale, 0)], sampling_ratio, aligned)
+    scale = checks.number("spatial_scale", spatial_scale, 0, MAX_SCALE)
+    rule = _Rule.of([scale], sampling_ratio, aligned)
     return _align(options, rule, implementation, maps, boxes, valid, None)
 
 
@@ -129,7 +131,7 @@ def multiscale_roi_align(
             raise TypeError(f"{name} must be a list or tuple, got {type(value).__name__}")
     checks.integer("the number of maps in pyramid", len(pyramid), 1, MAX_LEVELS)
     maps = pooling.check_maps(options, "pyramid", pyramid)
-    scales = [checks.number("spatial_scales", scale, 1e-30) for scale in spatial_scales]
+    scales = [checks.number("spatial_scales", scale, 1e-30, MAX_SCALE) for scale in spatial_scales]
     if len(scales) != len(maps) or (levels is None and scales != sorted(scales, reverse=True)):
         raise ValueError(
             f"spatial_scales must have one entry for each of the {len(maps)} maps, largest first, "

@@ -8,6 +8,7 @@ import jax
 
 MAX_LEVELS = 8
 MAX_SIDE = 2**22  # Positions and counts of samples are float32.
+MAX_SCALE = 1e20  # A box within 1e15 of the origin stays finite in float32.
 
 
 class Channels(enum.IntEnum):

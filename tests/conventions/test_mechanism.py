@@ -107,3 +107,35 @@ def test_xla_flags_are_read_as_xla_reads_them(flags, expected, in_a_file, monkey
     file.write_text(flags)
     monkeypatch.setenv("XLA_FLAGS", str(file) if in_a_file else flags)
     assert checks.deterministic(None) == expected
+
+
+MAP, BOXES = np.ones((1, 4, 4, 4), "float32"), np.float32([[[0, 0, 2, 2]]])
+PYRAMID = functools.partial(jax_ops.multiscale_roi_align, [MAP], BOXES, 2, spatial_scales=[1])
+LOSS = functools.partial(jax_ops.cross_entropy, MAP[0, 0], np.zeros(4, "int32"))
+
+
+@pytest.mark.parametrize("value", [1e39, 1e300, 10**400], ids=["1e39", "1e300", "10**400"])
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        (functools.partial(jax_ops.roi_align, MAP, BOXES, 2), "spatial_scale"),
+        (functools.partial(jax_ops.ps_roi_align, MAP, BOXES, 2), "spatial_scale"),
+        (lambda spatial_scales: PYRAMID(spatial_scales=[spatial_scales]), "spatial_scales"),
+        (PYRAMID, "canonical_size"),
+        (PYRAMID, "canonical_level"),
+        (LOSS, "z_loss"),
+        (LOSS, "softcap"),
+        (functools.partial(jax_ops.softmax_with_loss, *LOSS.args), "scale"),
+    ],
+)
+def test_a_number_too_large_for_the_arithmetic_is_named(op, name, value):
+    with pytest.raises(ValueError, match=f"^{name} must be finite and between"):
+        op(**{name: value})
+
+
+def test_the_largest_scale_keeps_the_largest_box_finite(implementation):
+    boxes = np.float32([[[-1e15, -1e15, 1e15, 1e15], [0, 0, 1e15, 1]]])
+    y = jax_ops.roi_align(MAP, boxes, 2, spatial_scale=1e20, implementation=implementation)
+    assert np.isfinite(y).all()
+    with pytest.raises(ValueError, match=r"^spatial_scale must"):
+        jax_ops.roi_align(MAP, boxes, 2, spatial_scale=1e30)

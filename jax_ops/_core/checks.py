@@ -139,7 +139,7 @@ def channel_axis(value: Any, shape: tuple[int, ...]) -> int:
 
 
 def _xla_flags() -> dict[str, str]:
-    """`XLA_FLAGS` as XLA reads it: up to the first word that is no flag, and the last one counts."""
+    """`XLA_FLAGS` as XLA reads it: up to the first word that is no flag. A later mention wins."""
     text = os.environ.get("XLA_FLAGS", "")
     if text.strip() and not text.lstrip().startswith("-"):
         try:

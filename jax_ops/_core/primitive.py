@@ -37,16 +37,19 @@ def _convolutions(call: Call, types: Sequence[Any]) -> list[JaxprEqn]:
     return [equation for equation in equations if equation.primitive is conv_general_dilated_p]
 
 
-def _gathers(convolution: JaxprEqn) -> bool:
-    """XLA gathers the input of a convolution with groups, unless each is a single channel."""
+def _defeats_xla(call: Call, convolution: JaxprEqn) -> bool:
+    """XLA gathers the input of a grouped convolution, unless each group is a single channel.
+
+    Nor is it safe with the groups that `vmap` makes: some shardings of those crash the compiler.
+    """
     params, shape = convolution.params, convolution.invars[0].aval.shape  # type: ignore[attr-defined]
     counts = params["batch_group_count"], params["feature_group_count"]
-    axes = params["dimension_numbers"].lhs_spec
-    return any(count not in (1, shape[axis]) for count, axis in zip(counts, axes, strict=False))
+    pairs = zip(counts, params["dimension_numbers"].lhs_spec, strict=False)
+    return any(count != 1 and (call.groups or count != shape[axis]) for count, axis in pairs)
 
 
 def _twin(call: Call, *args: jax.Array) -> Arrays:
-    if any(map(_gathers, _convolutions(call, args))):
+    if any(_defeats_xla(call, convolution) for convolution in _convolutions(call, args)):
         return sharding.on_automatic_mesh(call, call.lowering, *args)
     return call.lowering(*args)
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_ops._core.op import Arrays, Call
 
@@ -110,14 +110,21 @@ def _even_spec(mesh: Mesh, operand: jax.ShapeDtypeStruct) -> list[Any]:
     ]
 
 
-def is_mixed(mesh: AbstractMesh) -> bool:
-    """Whether custom partitioning fails on the mesh, which leaves any automatic axes to XLA."""
-    return bool(mesh.explicit_axes or mesh.manual_axes)
+def _gathered(array: jax.Array) -> jax.Array:
+    """`array`, which no explicit axis shards, replicated over any automatic axes too."""
+    mesh = jax.typeof(array).sharding.mesh
+    whole = NamedSharding(mesh, PartitionSpec())
+    return lax.with_sharding_constraint(array, whole) if mesh.auto_axes else array
 
 
 def on_automatic_mesh(call: Call, function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
     """Runs `function` on shards, where only the compiler will know the sharding."""
-    if call.op.local or any(is_mixed(jax.typeof(arg).sharding.mesh) for arg in args):
+    meshes = [jax.typeof(arg).sharding.mesh for arg in args]
+    # On a mesh of mixed axis types custom partitioning fails. XLA then gathers the automatic axes.
+    if call.op.local or any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
+        if call.op.convolves and call.groups and call.wanted:
+            # It would shard each example's gradient for the kernel instead, and wrongly.
+            return tuple(map(_gathered, function(*map(_gathered, args))))
         return function(*args)
 
     def partition(mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], _: Any) -> tuple:

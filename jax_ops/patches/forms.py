@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops._core import checks, sharding
+from jax_ops._core import checks
 from jax_ops._core.windows import Window
 from jax_ops.patches import kernels, lowering, pieces
 from jax_ops.patches.options import Convolution, Patches
@@ -24,9 +24,7 @@ def direct(p: Problem) -> jax.Array:
     """
     image, kernel, features = p.arrays
     options = Convolution(p.patches, p.groups, p.precision, p.wanted == IMAGE, None)
-    mesh = jax.typeof(p.given[0]).sharding.mesh
-    on_shard = not (mesh.auto_axes and sharding.is_mixed(mesh))
-    convolve = functools.partial(lowering.convolve, options, on_shard=on_shard)
+    convolve = functools.partial(lowering.convolve, options, on_shard=True)
     if p.wanted != KERNEL:
         return convolve(features if p.wanted == IMAGE else image, kernel)[0]
     zeros = p.zeros(kernel.shape, image.dtype)

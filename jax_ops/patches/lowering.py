@@ -48,7 +48,7 @@ def col2im(options: Patches, columns: jax.Array) -> tuple[jax.Array]:
 def convolve(
     options: Convolution, x: jax.Array, kernel: jax.Array, on_shard: bool = False
 ) -> tuple[jax.Array]:
-    """`on_shard` promises that XLA will not partition the convolution or its derivatives."""
+    """With `on_shard`, the caller has kept XLA from partitioning the gradients of a `vmap`."""
     patches, window, groups = options.patches, options.patches.window, options.groups
     rank, last = len(patches.image), patches.channels_last
     first = 1 if last else 2
@@ -56,7 +56,7 @@ def convolve(
     weights = (rank + 1, rank, *range(rank)) if last else tuple(range(rank + 2))
     if last and not on_shard:
         # XLA shards a depthwise convolution wrongly if its result's axes are a rotation of its
-        # input's, as in one example's gradient for the kernel. So the kernel takes the data's order.
+        # input's, as in an example's gradient for the kernel. So the kernel takes the data's order.
         kernel, weights = jnp.moveaxis(kernel, -1, 0), data
 
     def correlate(image: jax.Array) -> jax.Array:

@@ -20,7 +20,9 @@ def mean_square(kernel, image, implementation):
     return (jax_ops.conv(image[None], kernel, implementation=implementation) ** 2).mean()
 
 
-@pytest.mark.parametrize("types", [(AUTO,), (AUTO, EXPLICIT)], ids=["auto", "mixed"])
+@pytest.mark.parametrize(
+    "types", [(AUTO,), (AUTO, AUTO), (AUTO, EXPLICIT)], ids=["auto", "grid", "mixed"]
+)
 def test_gradient_of_each_example(route, types):
     arrays = np.ones((1, 1, 1, 1), "float32"), np.ones((4, 2, 2, 1), "float32")
     gradient = jax.grad(functools.partial(mean_square, implementation=route))

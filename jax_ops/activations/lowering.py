@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._core import checks
+from jax_ops._core import checks, fusion
 from jax_ops._core.op import Arrays
 from jax_ops.activations import formulas
 from jax_ops.activations.options import Activation, Normalization
@@ -83,4 +83,5 @@ def _darknet_jvp(options: Normalization, args: Arrays, tangents: Arrays) -> tupl
 
 def normalize(options: Normalization, x: jax.Array) -> Arrays:
     function = _darknet if options.darknet else _exact
+    x = fusion.materialize(x) if options.softmax else x
     return (function(options, x.astype(checks.compute_dtype(x))).astype(x.dtype),)

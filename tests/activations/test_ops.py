@@ -146,6 +146,18 @@ def test_normalizations_do_not_overflow(implementation, softmax, options):
     assert np.isfinite(gradient[:2]).all()
 
 
+@pytest.mark.parametrize("subtract_max", [True, False])
+@pytest.mark.parametrize("producer", [lambda x: x * 0.3, lambda x: x / 3], ids=["times", "over"])
+def test_equal_channels_share_equally_after_a_fused_product(implementation, subtract_max, producer):
+    op, _ = normalization(implementation, True, subtract_max=subtract_max)
+    x, cotangent = np.float32([[1e10] * 2, [3e12] * 2, [1.7e20] * 2]), np.float32([[1, 0]] * 3)
+    step = jax.jit(lambda x: with_gradients(op)(cotangent, producer(x)))
+    # Only an optimising compiler fuses the product with the subtraction of the maximum.
+    compiled = step.lower(x).compile({"xla_backend_optimization_level": 3})
+    half = 1 / (2 + 1e-4 * subtract_max)
+    assert_close(compiled(x), (np.full((3, 2), half), np.tile([half / 2, -half / 2], (3, 1))))
+
+
 X = normal(0, (2, 3))
 
 

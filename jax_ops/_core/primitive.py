@@ -48,9 +48,9 @@ def _defeats_xla(call: Call, convolution: JaxprEqn) -> bool:
     return any(count != 1 and (call.groups or count != shape[axis]) for count, axis in pairs)
 
 
-def _twin(call: Call, *args: jax.Array) -> Arrays:
+def _twin(call: Call, *args: jax.Array, portable: bool = False) -> Arrays:
     if any(_defeats_xla(call, convolution) for convolution in _convolutions(call, args)):
-        return sharding.on_automatic_mesh(call, call.lowering, *args)
+        return sharding.on_automatic_mesh(call, call.lowering, *args, portable=portable)
     return call.lowering(*args)
 
 
@@ -94,8 +94,9 @@ def lower_twin(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, on_gpu: Cl
     # A custom partitioning needs the devices, and would keep an export from being serialised.
     module = ctx.module_context
     placed = getattr(module.axis_context, "device_assignment", None) is not None
-    portable = module.lowering_parameters.for_export or not placed
-    twin = call.lowering if portable else functools.partial(_twin, call)
+    twin = functools.partial(
+        _twin, call, portable=module.lowering_parameters.for_export or not placed
+    )
     return mlir.lower_fun(twin, multiple_results=True)(ctx, *args)
 
 

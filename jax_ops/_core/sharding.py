@@ -117,11 +117,16 @@ def _gathered(array: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(array, whole) if mesh.auto_axes else array
 
 
-def on_automatic_mesh(call: Call, function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
-    """Runs `function` on shards, where only the compiler will know the sharding."""
+def on_automatic_mesh(
+    call: Call, function: Callable[..., Arrays], *args: jax.Array, portable: bool = False
+) -> Arrays:
+    """Runs `function` on shards, where only the compiler will know the sharding.
+
+    A `portable` program cannot call back into Python to be partitioned, so XLA does that alone.
+    """
     meshes = [jax.typeof(arg).sharding.mesh for arg in args]
     # On a mesh of mixed axis types custom partitioning fails. XLA then gathers the automatic axes.
-    if call.op.local or any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
+    if portable or call.op.local or any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
         if call.op.convolves and call.groups and call.wanted:
             # It would shard each example's gradient for the kernel instead, and wrongly.
             return tuple(map(_gathered, function(*map(_gathered, args))))

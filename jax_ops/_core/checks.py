@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 INT32_MAX = 2**31 - 1
@@ -63,6 +64,25 @@ def indices(name: str, value: ArrayLike) -> jax.Array:
 def compute_dtype(*arrays: jax.Array) -> np.dtype:
     """The dtype that arithmetic on these arrays runs in."""
     return jnp.dtype("float64" if any(a.dtype == "float64" for a in arrays) else "float32")
+
+
+def common_dtype(*arrays: jax.Array | DTypeLike) -> np.dtype:
+    """Their promotion. Ops take mixed dtypes under strict promotion too."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
+
+
+def exceeds(size: Any, bound: Any) -> bool:
+    """Whether `size > bound`, whatever values the symbols of `jax.export` take."""
+    try:
+        return bool(size > bound)
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
+def size(name: str, value: Any, least: int = 0, most: int = INT32_MAX) -> Any:
+    """An integer, or a symbolic size of `jax.export`, which has no value to check."""
+    return value if jax.export.is_symbolic_dim(value) else integer(name, value, least, most)
 
 
 def integer(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
@@ -124,6 +144,26 @@ def broadcastable(name: str, value: jax.Array, of: str, shape: tuple[int, ...]) 
 
 def implementation(value: Any) -> Any:
     return None if value is None else choice("implementation", value, ("cuda", "xla"))
+
+
+def precision(value: Any) -> Any:
+    """A pair of `lax.Precision`, or a dot algorithm, from any spelling that `lax` takes.
+
+    None is resolved now, since an op is traced again later, outside `jax.default_matmul_precision`.
+    """
+    given = jax.default_matmul_precision.value if value is None else value
+    if isinstance(given, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return given
+    if isinstance(given, str) and given.upper() in lax.DotAlgorithmPreset.__members__:
+        return lax.DotAlgorithmPreset[given.upper()]
+    pair = given if isinstance(given, tuple | list) and len(given) == 2 else (given, given)
+    try:
+        return tuple(lax.Precision(p.lower() if isinstance(p, str) else p) for p in pair)
+    except (ValueError, TypeError):
+        raise ValueError(
+            "precision must be a lax.Precision or a pair of them, a lax.DotAlgorithm or "
+            f"lax.DotAlgorithmPreset, or the name of one, got {value!r}"
+        ) from None
 
 
 def channels_last(channel_axis: Any) -> bool:

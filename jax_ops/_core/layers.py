@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._core import checks
@@ -30,7 +29,7 @@ def prepare(
     x = checks.array("x", x)
     if x.shape[-1:] != (in_features,):
         raise ValueError(f"x must have {in_features} features on its last axis, got {x.shape}")
-    return x.astype(dtype or jnp.result_type(x, *parameters))
+    return x.astype(dtype or checks.common_dtype(x, *parameters))
 
 
 def over_batch_axes(

@@ -68,7 +68,7 @@ def gated_activation(
         a, b = (checks.floating("x", half) for half in x)
         if a.shape != b.shape:
             raise ValueError(f"x must be a pair of one shape, got {a.shape} and {b.shape}")
-        dtype = jnp.promote_types(a.dtype, b.dtype)
+        dtype = checks.common_dtype(a.dtype, b.dtype)
         pair = a.astype(dtype), b.astype(dtype)
         return _elementwise("gated_activation", Activation(name), implementation, *pair).astype(
             a.dtype

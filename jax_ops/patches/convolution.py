@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -41,7 +40,8 @@ def conv(
         `"VALID"`.
       groups: Splits both `C` and `O` into so many consecutive blocks.
       channel_axis: -1 or 1.
-      precision: That of the products, as in `lax.conv_general_dilated`.
+      precision: That of the products, as in `lax.conv_general_dilated`, for which a dot algorithm
+        means the default.
       implementation: `"cuda"` for the patch kernels around a matrix product, `"xla"` for
         `lax.conv_general_dilated`, or None for the faster form in each pass.
 
@@ -97,17 +97,10 @@ def conv_transpose(
     return given.run(plan.window, plan.image, plan.edges, implementation)
 
 
-def _precision(value: Any) -> Any:
-    """Resolved now, since the passes are traced later, outside `jax.default_matmul_precision`."""
-    if value is None:
-        return jax.default_matmul_precision.value or lax.Precision.DEFAULT
-    pair = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
-    try:
-        return tuple(lax.Precision(p.lower() if isinstance(p, str) else p) for p in pair)
-    except (ValueError, TypeError):
-        raise ValueError(
-            f"precision must be a lax.Precision, its name, or a pair of them, got {value!r}"
-        ) from None
+def _precision(value: Any) -> tuple[lax.Precision, ...]:
+    """`lax` convolves at the default precision under any dot algorithm, so every form does."""
+    found = checks.precision(value)
+    return found if type(found) is tuple else (lax.Precision.DEFAULT,) * 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +168,7 @@ class _Arguments:
         form = "columns" if implementation == "cuda" else None
         patches = Patches(window, image, self.last)
         options = Convolution(patches, self.groups, self.precision, self.transposed, form)
-        dtype = jnp.promote_types(self.x.dtype, self.kernel.dtype)
+        dtype = checks.common_dtype(self.x.dtype, self.kernel.dtype)
         arrays = self.x.astype(dtype), self.kernel.astype(dtype)
         (y,) = dispatch.run(describe(options), implementation, *arrays)
         if edges:

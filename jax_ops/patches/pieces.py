@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ops._core import checks
 from jax_ops.patches.problem import FEATURES, IMAGE, Form, Problem, Trio, same
 
 COLUMN_BYTES = 256 * 2**20
@@ -33,7 +34,7 @@ def in_bounded_memory(form: Form, p: Problem, axis: int = 0) -> jax.Array:
         stride, span = window.stride[axis - 1], window.span[axis - 1]
         p, low = _padded(p, axis), window.padding[axis - 1][0]
     summed = p.wanted != FEATURES and (p.wanted != IMAGE or span > stride)
-    dtype = jnp.promote_types(result.dtype, "float32") if summed else result.dtype
+    dtype = checks.common_dtype(result.dtype, "float32") if summed else result.dtype
 
     def add(count: int, first: jax.Array | int, total: jax.Array) -> jax.Array:
         def cut(start: jax.Array | int, size: int) -> Callable[[jax.Array], jax.Array]:

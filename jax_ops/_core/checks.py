@@ -72,6 +72,12 @@ def common_dtype(*arrays: jax.Array | DTypeLike) -> np.dtype:
         return jnp.result_type(*arrays)
 
 
+def nan_where(bad: jax.Array, array: jax.Array) -> jax.Array:
+    """As one step even under `disable_jit`, where `debug_nans` would trip on the constant."""
+    with jax.disable_jit(False):
+        return jnp.where(bad, jnp.nan, array)
+
+
 def exceeds(size: Any, bound: Any) -> bool:
     """Whether `size > bound`, whatever values the symbols of `jax.export` take."""
     try:

@@ -7,6 +7,7 @@ so that its memory is a few times that of its result.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ def disarm(
 ) -> tuple[jax.Array, jax.Array]:
     """Gives each node with a bad ordinal a NaN threshold and the ordinal 0."""
     sound = (ordinals >= 0) & (ordinals < features)
-    return jnp.where(sound, thresholds, jnp.nan), jnp.where(sound, ordinals, 0)
+    return checks.nan_where(~sound, thresholds), jnp.where(sound, ordinals, 0)
 
 
 def walk(tree: Tree, margin: Callable[[jax.Array], jax.Array]) -> Path:
@@ -123,12 +124,12 @@ def forest(
 
 
 def _grid(counts: Sequence[int], steps: Sequence[int], dtype: np.dtype) -> jax.Array:
-    """The flat offsets of a regular grid, in row-major order."""
+    """The flat offsets of the points of a regular grid."""
     axes = (
-        jnp.arange(n, dtype=dtype) * (step if n > 1 else 0)
+        jnp.arange(n, dtype=dtype) * (0 if n == 1 else step)
         for n, step in zip(counts, steps, strict=True)
     )
-    return functools.reduce(lambda a, b: (a[:, None] + b).ravel(), axes)
+    return functools.reduce(lambda a, b: a[..., None] + jnp.expand_dims(b, range(a.ndim)), axes)
 
 
 def conv(
@@ -143,16 +144,19 @@ def conv(
     fans, padded, out = channels // fan_in, window.padded(spatial), window.output(spatial)
 
     plane = math.prod(padded)
-    index = np.dtype("int32" if fans * plane <= checks.INT32_MAX else "int64")
+    index = np.dtype("int64" if checks.exceeds(fans * plane, checks.INT32_MAX) else "int32")
     if jax.dtypes.canonicalize_dtype(index) != index:
         raise ValueError(
             f"x needs jax_enable_x64 for the jnp lowering: its padded planes of shape {padded} in "
             f"{fans} groups hold 2**31 elements or more"
         )
-    pitches = np.array([math.prod(padded[axis + 1 :]) for axis in range(len(padded))])
-    taps = _grid(window.size, (pitches * window.dilation).tolist(), index)
-    corners = _grid(out, (pitches * window.stride).tolist(), index)
-    start = (jnp.arange(outputs, dtype=index) // (outputs // fans) * plane)[:, None] + corners
+    pitches = [math.prod(padded[axis + 1 :]) for axis in range(len(padded))]
+    taps = _grid(window.size, list(map(operator.mul, pitches, window.dilation)), index).ravel()
+    corners = _grid(out, list(map(operator.mul, pitches, window.stride)), index)
+    everywhere = functools.partial(jnp.expand_dims, axis=range(1, len(out) + 1))
+    start = (
+        everywhere(jnp.arange(outputs, dtype=index) // (outputs // fans) * plane) + corners[None]
+    )
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def channel(
@@ -161,12 +165,12 @@ def conv(
         planes = jnp.pad(planes.astype(real), ((0, 0), (0, 0), *window.padding))
         thresholds, ordinals = disarm(thresholds.astype(real), ordinals, window.taps)
         rows = _rows(weights.astype(real))
-        nodes = thresholds[:, None], take(taps, ordinals)[:, None]
+        nodes = everywhere(thresholds), everywhere(take(taps, ordinals))
         return jax.vmap(lambda v: _evaluate(options.tree, v.ravel(), start, *nodes, rows))(planes)
 
     y, _ = lax.scan(
         lambda total, arrays: (total + channel(*arrays), None),
-        jnp.zeros_like(x, real, shape=(images, outputs, math.prod(out), math.prod(extra))),
+        jnp.zeros_like(x, real, shape=(images, outputs, *out, math.prod(extra))),
         (
             jnp.moveaxis(x.reshape(images, fans, fan_in, *spatial), 2, 0),
             *(array.swapaxes(0, 1) for array in (thresholds, ordinals, weights)),

@@ -8,7 +8,15 @@ from jax.typing import ArrayLike
 from jax_ops._core import checks, dispatch
 from jax_ops._core.dispatch import Implementation
 from jax_ops._core.op import Op, numbered
-from jax_ops._core.windows import Padding, Sizes, Window, in_layout, spatial_shape
+from jax_ops._core.windows import (
+    MAX_RANK,
+    Padding,
+    Sizes,
+    Window,
+    batch_hint,
+    in_layout,
+    spatial_shape,
+)
 from jax_ops.hinge import kernels, lowering
 from jax_ops.hinge.trees import Options, Tree, check_features, check_nodes
 
@@ -59,6 +67,7 @@ def hinge_conv(
     """
     x, last = checks.floating("x", x), checks.channels_last(channel_axis)
     spatial = spatial_shape("x", x.shape, last)
+    window, rank = Window.over(spatial, kernel_size, stride, padding, dilation), len(spatial)
     thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O", "C // groups"))
     weights = _check_weights(weights, thresholds, tree)
     channels = checks.integer("the number of channels of x", x.shape[channel_axis], 1)
@@ -68,8 +77,9 @@ def hinge_conv(
             f"thresholds must have shape (O, C // groups, nodes), where groups divides both O and "
             f"the C = {channels} channels of x with channel_axis={channel_axis}, "
             f"got {thresholds.shape} for x of shape {x.shape}"
+            + batch_hint("x", not last and rank < MAX_RANK)
         )
-    window, rank = Window.over(spatial, kernel_size, stride, padding, dilation), len(spatial)
+    window, x = window.padding_first(x, last)
 
     extra = numbered("extra", weights.ndim - 3)
     nodes = ("output", "fan_in", "node")

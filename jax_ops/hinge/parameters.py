@@ -157,12 +157,15 @@ def _fix(thresholds: jax.Array, ordinals: jax.Array) -> jax.Array:
             below = 2 ** (level - above)  # The nodes of this level under each ancestor.
             bound = jnp.repeat(bounds, below, -1)
             same = jnp.repeat(level_of(ordinals, above), below, -1) == level_of(ordinals, level)
-            right = jnp.arange(2**level) % below >= below // 2
+            right = jnp.broadcast_to(jnp.arange(2**level) % below >= below // 2, same.shape)
             low = jnp.where(same & right, jnp.fmax(low, bound), low)
             high = jnp.where(same & ~right, jnp.fmin(high, bound), high)
+        # Without its infinite ends, whose sums would be NaN.
+        ends = jnp.isfinite(low), jnp.isfinite(high)
+        a, b = jnp.where(ends[0], low, 0), jnp.where(ends[1], high, 0)
         inside = jnp.select(
-            [jnp.isfinite(low) & jnp.isfinite(high), jnp.isfinite(low), jnp.isfinite(high)],
-            [low / 2 + high / 2, low + jnp.maximum(abs(low), 1), high - jnp.maximum(abs(high), 1)],
+            [ends[0] & ends[1], *ends],
+            [a / 2 + b / 2, a + jnp.maximum(abs(a), 1), b - jnp.maximum(abs(b), 1)],
         )
         fixed.append(jnp.where((own <= low) | (own >= high), inside.clip(-largest, largest), own))
     return jnp.concatenate(fixed, -1)

@@ -42,11 +42,18 @@ def _leaf_map(
     x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, tree: Tree, last: bool
 ) -> jax.Array:
     real = checks.compute_dtype(x, thresholds)
-    nodes = lowering.disarm(thresholds.astype(real), ordinals, x.shape[-1 if last else 1])
+    # A NaN threshold would mark a bad ordinal too, but `debug_nans` and `checkify` would object.
+    sound = (ordinals >= 0) & (ordinals < x.shape[-1 if last else 1])
+    nodes = thresholds.astype(real), jnp.where(sound, ordinals, 0)
+    first = jnp.arange(len(ordinals), dtype=jnp.int32) * tree.nodes
 
     def leaves(features: jax.Array) -> jax.Array:
         path = lowering.walk(tree, lowering.margins(features, 0, *nodes))
-        return jnp.where(path.sound, path.leaf, -1)
+        reached, node = path.sound, jnp.zeros_like(path.leaf)
+        for level in range(tree.depth):
+            reached &= lowering.take(sound.ravel(), first + node)
+            node = node + 1 if tree.fern else 2 * node + 1 + (path.leaf >> level & 1)
+        return jnp.where(reached, path.leaf, -1)
 
     return lowering.over_pixels(leaves, x.astype(real), last)
 
@@ -69,8 +76,8 @@ def reachability(
     thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O",))
     leaves = _leaf_map(_rows(x, channel_axis), thresholds, ordinals, tree, True)
     counts = jnp.zeros((len(thresholds), tree.leaves), jnp.int32)
-    reached = counts.at[jnp.arange(len(thresholds)), leaves]
-    return reached.add(1, mode="drop", wrap_negative_indices=False)
+    trees = jnp.arange(len(thresholds), dtype=jnp.int32)[None]
+    return counts.at[trees, jnp.maximum(leaves, 0)].add((leaves >= 0).astype(jnp.int32))
 
 
 def median_thresholds(
@@ -101,7 +108,7 @@ def median_thresholds(
 
 def _rows(x: jax.Array, channel_axis: int) -> jax.Array:
     rows = jnp.moveaxis(x, channel_axis, -1).reshape(-1, x.shape[channel_axis])
-    checks.integer("the number of examples in x", len(rows), 0)
+    checks.size("the number of examples in x", rows.shape[0])
     return rows
 
 
@@ -111,21 +118,25 @@ def _medians(rows: jax.Array, ordinals: jax.Array, tree: Tree) -> jax.Array:
     empty, ordinals = lowering.disarm(jnp.zeros(ordinals.shape, real), ordinals, rows.shape[1])
     if rows.size == 0:
         return empty
-    rows = rows.astype(real)
+    rows, examples = rows.astype(real), rows.shape[0]
 
     def one_tree(arrays: tuple[jax.Array, jax.Array]) -> jax.Array:
         empty, ordinals = arrays
         levels = []
-        place = jnp.zeros(len(rows), jnp.int32)  # Each example's node, counted within its level.
-        alive = jnp.ones(len(rows), bool)
+        place = jnp.zeros(examples, jnp.int32)  # Each example's node, counted within its level.
+        alive = jnp.ones(examples, bool)
         for level in range(tree.depth):
             first, width = (level, 1) if tree.fern else (2**level - 1, 2**level)
-            values = rows[jnp.arange(len(rows)), ordinals[first + place]] + empty[first + place]
+            values = (
+                rows[jnp.arange(examples, dtype=jnp.int32), ordinals[first + place]]
+                + empty[first + place]
+            )
             alive &= ~jnp.isnan(values)
             keys, ordered = lax.sort((jnp.where(alive, place, width), values), num_keys=2)
             edges = jnp.searchsorted(keys, jnp.arange(width + 1, dtype=jnp.int32))
             start, count = edges[:-1], jnp.diff(edges)
-            low, high = ordered[start + (count - 1) // 2], ordered[start + count // 2]
+            middles = (start + (count - 1) // 2, start + count // 2)
+            low, high = (ordered[jnp.where(count > 0, index, 0)] for index in middles)
             middle = low / 2 + high / 2
             # Between neighbouring floats the middle may round up, which would send both left.
             median = jnp.where((low <= middle) & (middle < high), middle, low)

@@ -47,7 +47,8 @@ def im2col(
     """
     x, last = checks.floating("x", x), checks.channels_last(channel_axis)
     image = windows.spatial_shape("x", x.shape, last)
-    options = Patches(Window.over(image, kernel_size, stride, padding, dilation), image, last)
+    window, x = Window.over(image, kernel_size, stride, padding, dilation).padding_first(x, last)
+    options = Patches(window, windows.spatial_shape("x", x.shape, last), last)
     check_patch("x", options.channels(x.shape), options.window)
     return dispatch.run(_im2col(options), implementation, x)[0]
 
@@ -80,8 +81,9 @@ def col2im(
         raise TypeError(f"output_size must be a tuple of 1 to 3 sizes, got {output_size!r}")
     if not 1 <= len(output_size) <= windows.MAX_RANK:
         raise ValueError(f"output_size must have 1 to 3 sizes, got {output_size!r}")
-    image = windows.per_axis("output_size", output_size, len(output_size), least=0)
-    options = Patches(Window.over(image, kernel_size, stride, padding, dilation), image, last)
+    image = tuple(checks.size("output_size", n) for n in output_size)
+    window = Window.over(image, kernel_size, stride, padding, dilation, windows.Names())
+    options = Patches(window, image, last)
     given, positions = windows.spatial_shape("cols", cols.shape, last), options.positions
     patch, taps = options.channels(cols.shape), options.window.taps
     if given not in (positions, (math.prod(positions),)) or patch % taps:
@@ -89,17 +91,21 @@ def col2im(
         raise ValueError(
             f"cols must have shape ({needed}), or that with its {math.prod(positions)} positions "
             f"on one axis, for output_size {image} and kernel_size {options.window.size}, "
-            f"got {cols.shape}"
+            f"got {cols.shape}" + windows.batch_hint("cols", cols.ndim == len(image) + 1)
         )
     check_patch("cols", patch // taps, options.window)
     cols = sharding.by_batch(cols).reshape(options.shape(cols.shape[0], positions, patch))
-    return dispatch.run(_col2im(options), implementation, cols)[0]
+    bare, edges = window.with_static_padding()
+    if edges is None:
+        return dispatch.run(_col2im(options), implementation, cols)[0]
+    (padded,) = dispatch.run(
+        _col2im(Patches(bare, window.padded(image), last)), implementation, cols
+    )
+    return windows.pad(padded, [(-low, -high) for low, high in edges], last)
 
 
 def check_patch(name: str, channels: int, window: Window) -> None:
-    checks.integer(
-        f"the channels of {name} times the size of the window", channels * window.taps, 0
-    )
+    checks.size(f"the channels of {name} times the size of the window", channels * window.taps, 0)
 
 
 def axes(options: Patches, stem: str, channels: str) -> Axes:

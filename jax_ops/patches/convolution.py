@@ -55,6 +55,9 @@ def conv(
     """
     given = _Arguments.of(x, kernel, bias, groups, channel_axis, precision, transposed=False)
     window = Window.over(given.spatial, given.size, stride, padding, dilation)
+    # The unread pixels are padding in a gradient's convolution, and `lax` needs that static.
+    window, x = window.trimmed(given.spatial).padding_first(given.x, given.last)
+    given = dataclasses.replace(given, x=x)
     return given.run(window, given.spatial, None, implementation)
 
 
@@ -128,6 +131,11 @@ class _Arguments:
         groups, last = checks.integer("groups", groups, 1), checks.channels_last(channel_axis)
         rank = len(windows.spatial_shape("x", x.shape, last))
         channels = x.shape[-1 if last else 1]
+        hint = windows.batch_hint("x", kernel.ndim == x.ndim + 1)
+        if hint:
+            raise ValueError(
+                f"x must have as many axes as kernel, of shape {kernel.shape}, got {x.shape}{hint}"
+            )
         if channels % groups:
             raise ValueError(f"groups must divide the {channels} channels of x, got {groups}")
         needed = (f"O // {groups}", channels) if transposed else (channels // groups, "O")
@@ -171,9 +179,7 @@ class _Arguments:
         dtype = checks.common_dtype(self.x.dtype, self.kernel.dtype)
         arrays = self.x.astype(dtype), self.kernel.astype(dtype)
         (y,) = dispatch.run(describe(options), implementation, *arrays)
-        if edges:
-            everywhere = patches.shape((0, 0), edges, (0, 0))
-            y = lax.pad(y, y.dtype.type(0), [(low, high, 0) for low, high in everywhere])
+        y = windows.pad(y, edges, self.last)
         if self.bias is not None:
             # In a wide type, for the sum that is its gradient.
             real, ones = checks.compute_dtype(y, self.bias), (1,) * len(image)

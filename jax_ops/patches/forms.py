@@ -33,14 +33,17 @@ def direct(p: Problem) -> jax.Array:
 
 def _columns(p: Problem) -> jax.Array:
     (image, kernel, features), window = p.arrays, p.window
-    size = {
-        "r": math.prod(features.shape[:-1]),
+    rows = features.shape[:-1]
+    # JAX cannot always tell that a product of symbolic sizes is not negative.
+    rows = (math.prod(rows),) if all(isinstance(n, int) for n in rows[1:]) else rows
+    r = "rstu"[: len(rows)]
+    size = dict(zip(r, rows, strict=True)) | {
         "k": window.taps,
         "g": p.groups,
         "c": kernel.shape[-2],
         "o": kernel.shape[-1] // p.groups,
     }
-    axes = Trio("rkgc", "kcgo", "rgo")
+    axes = Trio(f"{r}kgc", "kcgo", f"{r}go")
     # One tap on every pixel: the image is its own columns.
     plain = window == _pointwise(len(window.size))
     arrays = p.arrays

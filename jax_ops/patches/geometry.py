@@ -39,10 +39,11 @@ class Upsampling:
         padding: Padding,
         output_padding: Sizes,
         dilation: Sizes,
+        names: windows.Names = windows.OF_OPS,
     ) -> "Upsampling":
         rank = len(spatial)
-        strides = windows.per_axis("stride", stride, rank)
-        dilations = windows.per_axis("dilation", dilation, rank)
+        strides = windows.per_axis(names.stride, stride, rank)
+        dilations = windows.per_axis(names.dilation, dilation, rank)
         more = windows.per_axis("output_padding", output_padding, rank, least=0)
         bare = Window(size, strides, dilations, ((0, 0),) * rank)
         if isinstance(padding, str):
@@ -53,21 +54,23 @@ class Upsampling:
         else:
             if any(m >= max(s, d) for m, s, d in zip(more, strides, dilations, strict=True)):
                 raise ValueError(
-                    f"output_padding must be less than the larger of stride {strides} and "
-                    f"dilation {dilations}, got {more}"
+                    f"output_padding must be less than the larger of {names.stride} {strides} and "
+                    f"{names.dilation} {dilations}, got {more}"
                 )
             pairs = zip(windows.pairs(padding, rank), more, strict=True)
             cuts = tuple((low, high - m) for (low, high), m in pairs)
 
         whole = tuple((n - 1) * s + k for n, s, k in zip(spatial, strides, bare.span, strict=True))
         image = tuple(n - low - high for n, (low, high) in zip(whole, cuts, strict=True))
-        if 0 in spatial or min(image) < 1 or max(*whole, *image) > checks.INT32_MAX:
+        too_large = any(checks.exceeds(n, checks.INT32_MAX) for n in (*whole, *image))
+        if 0 in spatial or too_large or any(checks.exceeds(1, n) for n in image):
             raise ValueError(
                 f"x and the result must have sizes from 1 to 2**31 - 1, but x of size "
-                f"{tuple(spatial)} with a kernel of size {size}, stride {strides}, dilation "
-                f"{dilations}, padding {padding!r} and output_padding {more} gives {image}"
+                f"{tuple(spatial)} with a kernel of size {size}, {names.stride} {strides}, "
+                f"{names.dilation} {dilations}, padding {padding!r} and output_padding {more} "
+                f"gives {image}"
             )
         if any(-high >= s for (_, high), s in zip(cuts, strides, strict=True)):
             return cls(bare, whole, tuple((-low, -high) for low, high in cuts))
         padding = tuple((low, max(high, 0)) for low, high in cuts)
-        return cls(Window.over(image, size, strides, padding, dilations), image, None)
+        return cls(Window.over(image, size, strides, padding, dilations, names), image, None)

@@ -18,13 +18,14 @@ def _cut(options: Patches, a: int, x: jax.Array, axis: int, tap_axis: int) -> ja
     """The windows along spatial axis `a`, which is `axis` of the padded `x`."""
     window, count = options.window, options.positions[a]
     size, stride, dilation = window.size[a], window.stride[a], window.dilation[a]
-    if size <= MOST_SLICES:
+    # A slice of a symbolic size could not be shown to fit.
+    if size <= MOST_SLICES and isinstance(count, int):
         starts, length = range(0, size * dilation, dilation), (count - 1) * stride + 1
         return jnp.stack(
             [lax.slice_in_dim(x, i, i + length, stride, axis) for i in starts], tap_axis
         )
     index = jnp.arange(size, dtype="int32")[:, None] * dilation
-    index += jnp.arange(count, dtype="int32") * stride
+    index += jnp.arange(count, dtype="int32")[None] * stride
     return jnp.moveaxis(jnp.take(x, index, axis, mode="clip"), axis, tap_axis)
 
 

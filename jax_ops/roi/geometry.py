@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_ops._core import checks
 from jax_ops.roi.options import Pooling
 
 
@@ -23,10 +24,14 @@ class Extent(NamedTuple):
     size: Any  # Of the map.
 
 
+def _corrected(guess: jax.Array, too_low: jax.Array, too_high: jax.Array) -> jax.Array:
+    return guess + (too_low.astype(guess.dtype) - too_high.astype(guess.dtype))
+
+
 def _floor_quotient(length: jax.Array, bins: int) -> jax.Array:
     """Exact, although XLA turns a division by a constant into a product."""
     guess = jnp.floor(length / bins)
-    return guess - (guess * bins > length) + ((guess + 1) * bins <= length)
+    return _corrected(guess, (guess + 1) * bins <= length, guess * bins > length)
 
 
 def torchvision_extent(
@@ -44,7 +49,8 @@ def torchvision_limit(ratio: int, side: int) -> int:
     return ratio if ratio > 0 else 2 * side + 4
 
 
-def light_head_extent(centre: jax.Array, fraction: jax.Array, bins: int, size: int) -> Extent:
+def light_head_extent(centre: jax.Array, fraction: jax.Array, bins: int, side: int) -> Extent:
+    size = jnp.full_like(centre, side)
     half = jnp.maximum(fraction * size, 1) / 2
     # The clip also keeps the product out of a multiply-add. If XLA fused only some copies of it,
     # the fields of a span could disagree on the number of samples.
@@ -61,7 +67,7 @@ def default_levels(
 ) -> jax.Array:
     """For each box the coarsest map whose scale is at least `2**-k`, or the finest."""
     area = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
-    k = jnp.floor(level + jnp.log2(jnp.sqrt(area) / size) + 1e-6)
+    k = jnp.floor(level + jnp.log2(jnp.sqrt(jnp.maximum(area, 0)) / size) + 1e-6)
     return sum(((k >= e).astype(jnp.int32) for e in exponents[1:]), jnp.zeros_like(k, jnp.int32))
 
 
@@ -79,19 +85,21 @@ def _spans(pooling: Pooling, extent: Extent, index: jax.Array, bins: Any) -> lis
         return base + step * (s + 0.5)
 
     skipped = jnp.ceil((-1 - base) / divisor - 0.5)
-    skipped += (position(skipped) < -1) * 1.0 - (position(skipped - 1) >= -1)
+    skipped = _corrected(skipped, position(skipped) < -1, position(skipped - 1) >= -1)
     skipped = jnp.where(position(0 * base) >= -1, 0, jnp.clip(skipped, 1, samples))
     first = position(skipped)
     first = jnp.where(skipped > 0, jnp.clip(first, -1, step - 1), first)  # Far away it is rounded.
     fitting = jnp.floor((size - first) / divisor) + 1
-    fitting += (first + step * fitting <= size) * 1.0 - (first + step * (fitting - 1) > size)
-    left = jnp.minimum(samples - skipped, pooling.sample_limit)
+    fitting = _corrected(
+        fitting, first + step * fitting <= size, first + step * (fitting - 1) > size
+    )
+    left = jnp.minimum(samples - skipped, jnp.full_like(samples, pooling.sample_limit))
     fitting = jnp.where(first + step * (left - 1) <= size, left, fitting)
     count = jnp.maximum(jnp.minimum(fitting, left), 0)
 
     if pooling.max:
         factor, step = (
-            (skipped > 0) + 2.0 * (count < samples - skipped),
+            (skipped > 0).astype(step.dtype) + 2 * (count < samples - skipped).astype(step.dtype),
             jnp.where(backwards, -step, step),
         )
         first = jnp.where(backwards, size - 1 - first, first)
@@ -106,7 +114,7 @@ def spans(
 ) -> jax.Array:
     """`(*boxes, rows + columns, 4)`. A box that is padding gives zeros, and else if bad NaN."""
     rows, columns = pooling.bins
-    place = jnp.arange(rows + columns)
+    place = jnp.expand_dims(jnp.arange(rows + columns), range(bad.ndim))
     is_row = place < rows
     extent = Extent(
         *(
@@ -121,6 +129,4 @@ def spans(
     bad = ((bad | overflow) & jnp.logical_not(padding))[..., None]
     idle = bad | jnp.expand_dims(padding, -1) | (count == 0)
     fields = [jnp.where(idle, 0, field) for field in (first, step, count)]
-    return jnp.stack([*fields, jnp.where(bad, jnp.nan, jnp.where(idle, 0, factor))], -1).astype(
-        real
-    )
+    return jnp.stack([*fields, checks.nan_where(bad, jnp.where(idle, 0, factor))], -1).astype(real)

@@ -45,7 +45,8 @@ class Boxes(NamedTuple):
 
     def position(self, axis: int, s: Any) -> jax.Array:
         first, step = self.field(0)[axis], self.field(1)[axis]
-        return jnp.clip(first + step * s, 0, self.maps[:, None, None, None, 1 + axis] - 1)
+        last = (self.maps[:, None, None, None, 1 + axis] - 1).astype(first.dtype)
+        return jnp.clip(first + step * jnp.asarray(s, first.dtype), 0, last)
 
     def corners(self, y: jax.Array, x: jax.Array) -> tuple[list[jax.Array], jax.Array, jax.Array]:
         """The four pixels of a sample of each bin, and its two fractions."""
@@ -54,7 +55,7 @@ class Boxes(NamedTuple):
         rows = top, jnp.minimum(top + 1, height - 1)
         columns = left, jnp.minimum(left + 1, width - 1)
         pixels = [origin + i * width + j for i, j in itertools.product(rows, columns)]
-        return pixels, y - top, x - left
+        return pixels, y - top.astype(y.dtype), x - left.astype(x.dtype)
 
     def loop(self, body: Callable[[Sample, Any], Any], state: Any) -> Any:
         """Runs `state = body(sample, state)` on each sample.
@@ -62,7 +63,7 @@ class Boxes(NamedTuple):
         Positions reach the body through memory. Else XLA computes one for the pixel and again for
         the fraction, and if only one fuses its multiply-add, they may be a whole pixel apart.
         """
-        down, across = self.field(2)
+        down, across = (count.astype(jnp.int32) for count in self.field(2))
 
         def row(i: Any, state: Any) -> Any:
             def column(j: Any, carry: tuple) -> tuple:
@@ -71,9 +72,9 @@ class Boxes(NamedTuple):
                 return y, self.position(1, j + 1), state
 
             start = self.position(0, i), self.position(1, 0), state
-            return lax.fori_loop(0, across.max().astype(jnp.int32), column, start)[2]
+            return lax.fori_loop(jnp.int32(0), across.max(), column, start)[2]
 
-        return lax.fori_loop(0, down.max().astype(jnp.int32), row, state)
+        return lax.fori_loop(jnp.int32(0), down.max(), row, state)
 
 
 def _index(table: jax.Array, pixel: jax.Array) -> tuple:

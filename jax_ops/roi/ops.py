@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._core import checks, sharding
 from jax_ops._core.dispatch import Implementation
+from jax_ops._core.windows import batch_hint
 from jax_ops.roi import geometry, pooling
 from jax_ops.roi.options import MAX_LEVELS, MAX_SCALE, Channels, Pooling
 
@@ -65,7 +66,9 @@ def roi_align(
       [[ 2.5  4.5]
        [10.5 12.5]]
     """
-    options = pooling.options(output_size, mode, Channels.SAME, channel_axis, deterministic)
+    options = pooling.options(
+        "roi_align", output_size, mode, Channels.SAME, channel_axis, deterministic
+    )
     maps = pooling.check_maps(options, "features", [features])
     scale = checks.number("spatial_scale", spatial_scale, 0, MAX_SCALE)
     rule = _Rule.of([scale], sampling_ratio, aligned)
@@ -91,7 +94,9 @@ def ps_roi_align(
     `features` has `C' * gh * gw` channels, and the result `C'`. Bin `(i, j)` of output channel `k`
     reads channel `(k * gh + i) * gw + j`. A bin without samples gives 0, where torchvision has NaN.
     """
-    options = pooling.options(output_size, mode, Channels.BINS_INSIDE, channel_axis, deterministic)
+    options = pooling.options(
+        "ps_roi_align", output_size, mode, Channels.BINS_INSIDE, channel_axis, deterministic
+    )
     maps = pooling.check_maps(options, "features", [features])
     scale = checks.number("spatial_scale", spatial_scale, 0, MAX_SCALE)
     rule = _Rule.of([scale], sampling_ratio, aligned)
@@ -125,7 +130,9 @@ def multiscale_roi_align(
         `k = floor(canonical_level + log2(sqrt(area) / canonical_size) + 1e-6)` clamped to the
         pyramid.
     """
-    options = pooling.options(output_size, mode, Channels.SAME, channel_axis, deterministic)
+    options = pooling.options(
+        "multiscale_roi_align", output_size, mode, Channels.SAME, channel_axis, deterministic
+    )
     for name, value in (("pyramid", pyramid), ("spatial_scales", spatial_scales)):
         if not isinstance(value, Sequence):
             raise TypeError(f"{name} must be a list or tuple, got {type(value).__name__}")
@@ -170,13 +177,27 @@ def light_head_roi_align(
     Returns:
       `(N, R, gh, gw, bank)`, or `(N, R, bank, gh, gw)` with `channel_axis=1`.
     """
-    options = pooling.options(output_size, mode, Channels.BINS_OUTSIDE, channel_axis, deterministic)
+    options = pooling.options(
+        "light_head_roi_align",
+        output_size,
+        mode,
+        Channels.BINS_OUTSIDE,
+        channel_axis,
+        deterministic,
+    )
     (features,) = pooling.check_maps(options, "features", [features])
     rois = checks.floating("rois", rois)
     if rois.ndim != 3 or rois.shape[::2] != (features.shape[0], 4):
-        raise ValueError(f"rois must have shape ({features.shape[0]}, R, 4), got {rois.shape}")
-    options = dataclasses.replace(options, sample_limit=max(options.size(features)) + 1)
+        raise ValueError(
+            f"rois must have shape ({features.shape[0]}, R, 4), got {rois.shape}"
+            + batch_hint("rois", rois.shape[1:] == (4,))
+        )
+    options = dataclasses.replace(options, sample_limit=_longest_side(options, [features]) + 1)
     return _light_head(options, checks.implementation(implementation), features, rois)
+
+
+def _longest_side(options: Pooling, maps: Sequence[jax.Array]) -> int:
+    return functools.reduce(jax.core.max_dim, (n for m in maps for n in options.size(m)))
 
 
 # The checkpoints keep the boxes for the backward pass, and not their larger spans.
@@ -223,7 +244,10 @@ def _align(
     boxes, images = checks.floating("boxes", boxes), maps[0].shape[0]
     batched = boxes.ndim == 3 and boxes.shape[::2] == (images, 4)
     if not batched and boxes.shape[1:] != (5,):
-        raise ValueError(f"boxes must have shape (K, 5) or ({images}, R, 4), got {boxes.shape}")
+        raise ValueError(
+            f"boxes must have shape (K, 5) or ({images}, R, 4), got {boxes.shape}"
+            + batch_hint("boxes", boxes.shape[1:] == (4,))
+        )
     if not batched and boxes.dtype.itemsize < 4:
         raise TypeError(
             f"boxes must be float32 or float64 to hold an image index, got {boxes.dtype}"
@@ -235,7 +259,7 @@ def _align(
     for name, array in (("valid", flags), ("levels", chosen)):
         if array is not None and array.shape != boxes.shape[:-1]:
             raise ValueError(f"{name} must have shape {boxes.shape[:-1]}, got {array.shape}")
-    limit = geometry.torchvision_limit(rule.ratio, max(max(options.size(m)) for m in maps))
+    limit = geometry.torchvision_limit(rule.ratio, _longest_side(options, maps))
     options = dataclasses.replace(options, batched=batched, sample_limit=limit)
     return _aligned(
         options, rule, checks.implementation(implementation), maps, boxes, flags, chosen
@@ -259,7 +283,7 @@ def _aligned(
     padding = jnp.zeros_like(bad) if valid is None else ~sharding.like(valid, each)
     if not options.batched:
         index = jnp.trunc(each)
-        known = (index >= 0) & (index < maps[0].shape[0])
+        known = (index >= 0) & (index < jnp.asarray(maps[0].shape[0]).astype(index.dtype))
         padding, bad = padding | (index == -1), bad | ~known
         image = jnp.where(known, index, 0).astype(jnp.int32)
     if level is None:

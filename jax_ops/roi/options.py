@@ -24,10 +24,12 @@ class Pooling:
     """The core takes the maps, then the spans and the sources of geometry.py.
 
     Attributes:
+      name: That of the public function, for errors.
       batched: The boxes have an axis of images, and their sources' image index is not read.
       sample_limit: No span has more samples.
     """
 
+    name: str
     bins: tuple[int, int]
     max: bool
     mapping: Channels

@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 
 from jax_ops._core import checks, dispatch, sharding
 from jax_ops._core.op import Op
-from jax_ops._core.windows import in_layout
+from jax_ops._core.windows import batch_hint, in_layout
 from jax_ops.roi import kernels, lowering
 from jax_ops.roi.options import MAX_SIDE, Channels, Pooling
 
 
 def options(
+    name: str,
     output_size: int | Sequence[int],
     mode: str,
     mapping: Channels,
@@ -28,6 +29,7 @@ def options(
         raise ValueError(f"output_size must be an int or (gh, gw), got {output_size}")
     rows, columns = (checks.integer("output_size", size, 1, 2**15) for size in sizes)
     return Pooling(
+        name,
         (rows, columns),
         checks.choice("mode", mode, ("mean", "max")) == "max",
         mapping,
@@ -41,10 +43,13 @@ def check_maps(options: Pooling, name: str, maps: Sequence[ArrayLike]) -> list[j
     arrays = [checks.floating(name, features) for features in maps]
     first, layout = arrays[0], "(N, H, W, C)" if options.channels_last else "(N, C, H, W)"
     for array in arrays:
-        if array.ndim != 4 or not all(1 <= side <= MAX_SIDE for side in options.size(array)):
+        if array.ndim != 4 or any(
+            n == 0 or checks.exceeds(n, MAX_SIDE) for n in options.size(array)
+        ):
             raise ValueError(
                 f"{name} must have shape {layout} with sides from 1 to {MAX_SIDE}, "
                 f"got {array.shape}"
+                + batch_hint(name if name != "pyramid" else "pyramid[i]", array.ndim == 3)
             )
         if (array.shape[0], options.channels(array)) != (first.shape[0], options.channels(first)):
             raise ValueError(
@@ -78,12 +83,21 @@ def run(
     image: jax.Array,
     level: jax.Array,
 ) -> jax.Array:
+    if not all(isinstance(n, int) for m in maps for n in options.size(m)):
+        guaranteed = options.deterministic and not checks.deterministic(None)
+        if implementation == "cuda" or (implementation is None and guaranteed):
+            raise ValueError(
+                f'{options.name} needs a static height and width for implementation="cuda" or '
+                f'deterministic=True, got {maps[0].shape}. With implementation="xla" they may be '
+                "symbolic."
+            )
+        implementation = "xla"
     layout = functools.partial(in_layout, channels_last=options.channels_last)
     # In a flat list a box may point at any image, so every device needs them all.
     boxes = ("image", "box") if options.batched else ("box",)
     outputs = "output" if options.mapping else "channel"
     op = Op(
-        name="roi_align",
+        name=options.name,
         options=options,
         ins=(
             *(layout(("image",), (f"y{i}", f"x{i}"), "channel") for i in range(len(maps))),
@@ -99,5 +113,6 @@ def run(
     )
     spans = spans.astype(checks.compute_dtype(maps[0]))
     # Not `stack`, which fails on an explicit mesh when `vmap` maps only one of the two.
-    sources = jnp.where(jnp.arange(2) == 0, image[..., None], level[..., None])
+    first = jnp.expand_dims(jnp.arange(2) == 0, range(image.ndim))
+    sources = jnp.where(first, image[..., None], level[..., None])
     return dispatch.run(op, implementation, *maps, spans, sources)[0]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._core import checks, windows
+from jax_ops._core import checks, layers, windows
 from jax_ops.hinge.trees import Tree, check_nodes
 
 
@@ -40,27 +40,20 @@ class Shapes:
         extra: int | Sequence[int],
         kernel_size: Sequence[int] | None = None,
         groups: int = 1,
+        names: layers.Counts = layers.NNX,
     ) -> "Shapes":
         tree = Tree.of_depth(kind, depth)
-        features = checks.integer("in_features", in_features, 1)
-        outputs = checks.integer("out_features", out_features, 0)
-        groups = checks.integer("groups", groups, 1)
+        if kernel_size is None and groups != 1:
+            raise ValueError(f"{names.groups} must be 1 without a kernel_size, got {groups}")
+        features, outputs, groups = names.check(in_features, out_features, groups, least=0)
         trees: tuple[int, ...] = (outputs,)
-        if kernel_size is None:
-            if groups != 1:
-                raise ValueError(f"groups must be 1 without a kernel_size, got {groups}")
-        else:
+        if kernel_size is not None:
             if not isinstance(kernel_size, Sequence):
                 raise TypeError(
                     f"kernel_size must be a tuple with one size an axis, got {kernel_size!r}"
                 )
             if not 1 <= len(kernel_size) <= windows.MAX_RANK:
                 raise ValueError(f"kernel_size must have 1 to 3 axes, got {kernel_size!r}")
-            if features % groups or outputs % groups:
-                raise ValueError(
-                    f"groups (feature_group_count in a layer) must divide in_features = {features} "
-                    f"and out_features = {outputs}, got {groups}"
-                )
             trees += (features // groups,)
             features = math.prod(windows.per_axis("kernel_size", kernel_size, len(kernel_size)))
             checks.integer("the product of kernel_size", features, 1)
@@ -109,7 +102,8 @@ def init(
       >>> [a.shape for a in jax_ops.hinge.init(jax.random.key(0), 64, 5, depth=3, extra=(10,))]
       [(5, 7), (5, 7), (5, 8, 10)]
     """
-    shapes = Shapes.of(in_features, out_features, depth, kind, extra, kernel_size, groups)
+    names = layers.Counts(groups="groups")
+    shapes = Shapes.of(in_features, out_features, depth, kind, extra, kernel_size, groups, names)
     dtype = checks.float_dtype("dtype", dtype)
     keys = jax.random.split(key, 3)
     return (

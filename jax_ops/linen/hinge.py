@@ -27,10 +27,17 @@ class _HingeLayer(nn.Module, kw_only=True):
     implementation: Implementation = None
 
     def _arguments(
-        self, x: ArrayLike, features: int, depth: int, *window: Any
+        self,
+        x: ArrayLike,
+        features: int,
+        depth: int,
+        window: Sequence[int] | None = None,
+        groups: int = 1,
     ) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
         in_features = layers.features_of(x)
-        shapes = Shapes.of(in_features, features, depth, self.kind, self.extra, *window)
+        shapes = Shapes.of(
+            in_features, features, depth, self.kind, self.extra, window, groups, layers.LINEN
+        )
         thresholds = self.param(
             "thresholds", self.thresholds_init, shapes.thresholds, self.param_dtype
         )
@@ -85,13 +92,13 @@ class HingeConv(_HingeLayer):
 
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array:
-        window = layers.window_of(self.kernel_size)
+        window = layers.check_window(self)
         (x, thresholds, ordinals, weights), options = self._arguments(
             x, self.features, self.depth, window, self.feature_group_count
         )
-        options.update(stride=self.strides, padding=self.padding, dilation=self.kernel_dilation)
-        return layers.over_batch_axes(
-            lambda x: hinge_conv(x, thresholds, ordinals, weights, window, **options),
-            x,
-            self.kernel_size,
-        )
+
+        def function(x: jax.Array) -> jax.Array:
+            sliding = layers.window_options(self, x)
+            return hinge_conv(x, thresholds, ordinals, weights, window, **sliding, **options)
+
+        return layers.over_batch_axes(function, x, self.kernel_size)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._core.dispatch import Implementation
-from jax_ops._core.layers import features_of
+from jax_ops._core.layers import LINEN, features_of
 from jax_ops._core.windows import Padding, Sizes
 from jax_ops.patches import layers
 
@@ -43,7 +43,7 @@ class FullConv(nn.Module):
 
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array:
-        shape = layers.full_kernel_shape(self, features_of(x), self.features)
+        shape = layers.full_kernel_shape(self, features_of(x), self.features, LINEN)
         kernel_init = self.kernel_init or layers.full_kernel_init(self.feature_group_count)
         kernel = self.param("kernel", kernel_init, shape, self.param_dtype)
         return layers.full_conv(self, x, kernel, _bias(self))

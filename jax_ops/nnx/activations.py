@@ -10,6 +10,7 @@ from jax_ops._core.dispatch import Implementation
 from jax_ops.activations.ops import check_name, scale_bias_activation
 
 
+@layers.shows_signature
 class ScaleBiasActivation(nnx.Module):
     """`jax_ops.scale_bias_activation` as a layer, with the parameters `scale` and `bias`.
 

@@ -26,15 +26,15 @@ class _HingeLayer(nnx.Module):
         out_features: int,
         depth: int,
         *,
-        kind: str = "tree",
-        extra: Sequence[int] = (),
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        thresholds_init: nnx.Initializer = uniform_thresholds,
-        weights_init: nnx.Initializer = standard_normal,
-        ordinals: str = "random",
-        deterministic: bool | None = None,
-        implementation: Implementation = None,
+        kind: str,
+        extra: Sequence[int],
+        dtype: DTypeLike | None,
+        param_dtype: DTypeLike,
+        thresholds_init: nnx.Initializer,
+        weights_init: nnx.Initializer,
+        ordinals: str,
+        deterministic: bool | None,
+        implementation: Implementation,
         rngs: nnx.Rngs,
     ) -> None:
         shapes = Shapes.of(in_features, out_features, depth, kind, extra, *self._window())
@@ -64,6 +64,7 @@ class _HingeLayer(nnx.Module):
         }
 
 
+@layers.shows_signature
 class HingeForest(_HingeLayer):
     """`jax_ops.hinge_forest` as a layer: `(..., in_features)` to `(..., out_features, *extra)`.
 
@@ -92,11 +93,45 @@ class HingeForest(_HingeLayer):
       (8, 20, 10)
     """
 
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        depth: int,
+        *,
+        kind: str = "tree",
+        extra: Sequence[int] = (),
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        thresholds_init: nnx.Initializer = uniform_thresholds,
+        weights_init: nnx.Initializer = standard_normal,
+        ordinals: str = "random",
+        deterministic: bool | None = None,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(
+            in_features,
+            out_features,
+            depth,
+            kind=kind,
+            extra=extra,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            thresholds_init=thresholds_init,
+            weights_init=weights_init,
+            ordinals=ordinals,
+            deterministic=deterministic,
+            implementation=implementation,
+            rngs=rngs,
+        )
+
     def __call__(self, x: ArrayLike) -> jax.Array:
         arrays, options = self._arguments(x)
         return hinge_forest(*arrays, **options)
 
 
+@layers.shows_signature
 class HingeConv(_HingeLayer):
     """`jax_ops.hinge_conv` as a layer, with channels last and any number of batch axes.
 
@@ -108,7 +143,8 @@ class HingeConv(_HingeLayer):
       strides: An int, or one for each axis. So is `kernel_dilation`.
       padding: An int, an int or `(low, high)` pair for each axis, `"SAME"` or `"VALID"`.
       feature_group_count: The number of groups, which divides both channel counts.
-      kind, extra, rngs, **options: As for `HingeForest`.
+      kind, extra, dtype, param_dtype, thresholds_init, weights_init: As for `HingeForest`.
+      ordinals, deterministic, implementation, rngs: As for `HingeForest`.
     """
 
     def __init__(
@@ -124,8 +160,14 @@ class HingeConv(_HingeLayer):
         kernel_dilation: Sizes = 1,
         feature_group_count: int = 1,
         extra: Sequence[int] = (),
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        thresholds_init: nnx.Initializer = uniform_thresholds,
+        weights_init: nnx.Initializer = standard_normal,
+        ordinals: str = "random",
+        deterministic: bool | None = None,
+        implementation: Implementation = None,
         rngs: nnx.Rngs,
-        **options: Any,
     ) -> None:
         self.kernel_size = kernel_size
         self.strides = strides
@@ -133,18 +175,30 @@ class HingeConv(_HingeLayer):
         self.kernel_dilation = kernel_dilation
         self.feature_group_count = feature_group_count
         super().__init__(
-            in_features, out_features, depth, kind=kind, extra=extra, rngs=rngs, **options
+            in_features,
+            out_features,
+            depth,
+            kind=kind,
+            extra=extra,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            thresholds_init=thresholds_init,
+            weights_init=weights_init,
+            ordinals=ordinals,
+            deterministic=deterministic,
+            implementation=implementation,
+            rngs=rngs,
         )
 
     def _window(self) -> tuple[Sequence[int] | None, int]:
-        return layers.window_of(self.kernel_size), self.feature_group_count
+        return layers.check_window(self), self.feature_group_count
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         (x, thresholds, ordinals, weights), options = self._arguments(x)
-        options.update(stride=self.strides, padding=self.padding, dilation=self.kernel_dilation)
         window = layers.window_of(self.kernel_size)
-        return layers.over_batch_axes(
-            lambda x: hinge_conv(x, thresholds, ordinals, weights, window, **options),
-            x,
-            self.kernel_size,
-        )
+
+        def function(x: jax.Array) -> jax.Array:
+            sliding = layers.window_options(self, x)
+            return hinge_conv(x, thresholds, ordinals, weights, window, **sliding, **options)
+
+        return layers.over_batch_axes(function, x, self.kernel_size)

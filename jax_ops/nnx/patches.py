@@ -1,5 +1,7 @@
 """Convolution layers for Flax NNX."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,10 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._core import checks
 from jax_ops._core.dispatch import Implementation
+from jax_ops._core.layers import NNX, shows_signature
 from jax_ops._core.windows import Padding, Sizes
 from jax_ops.patches import layers
 
 
+@shows_signature
 class FullConv(nnx.Module):
     """`jax_ops.conv_transpose` as a layer: Torch's `ConvTranspose`, with channels last.
 
@@ -77,7 +81,7 @@ class FullConv(nnx.Module):
         self.param_dtype = param_dtype
         self.precision = precision
         self.implementation = implementation
-        shape = layers.full_kernel_shape(self, in_features, out_features)
+        shape = layers.full_kernel_shape(self, in_features, out_features, NNX)
         kernel_init = kernel_init or layers.full_kernel_init(feature_group_count)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
         self.bias = nnx.data(
@@ -89,6 +93,35 @@ class FullConv(nnx.Module):
         return layers.full_conv(self, x, self.kernel[...], bias)
 
 
+def _constructor(
+    flax_class: type, build: Callable[[Any, dict[str, Any], Implementation], None]
+) -> Callable[..., None]:
+    """An `__init__` with `implementation` and the installed Flax's arguments, which vary by version.
+
+    It calls `build(layer, Flax's arguments by name, implementation)`.
+    """
+    name, theirs = flax_class.__name__, inspect.signature(flax_class.__init__)  # type: ignore[misc]
+    own = inspect.Parameter(
+        "implementation", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Implementation
+    )
+    signature = theirs.replace(parameters=[*theirs.parameters.values(), own])
+
+    def __init__(*args: Any, **keywords: Any) -> None:
+        try:
+            given = signature.bind_partial(*args, **keywords)  # A misspelling is blamed first.
+            signature.bind(*args, **keywords)
+        except TypeError as error:
+            known = ", ".join(list(signature.parameters)[1:])
+            raise TypeError(f"{name}() {error}. Its arguments are {known}") from None
+        arguments = dict(given.arguments)
+        layer, implementation = arguments.pop("self"), arguments.pop("implementation", None)
+        build(layer, arguments, checks.implementation(implementation))
+
+    __init__.__qualname__, __init__.__signature__ = f"{name}.__init__", signature  # type: ignore[attr-defined]
+    return __init__
+
+
+@shows_signature
 class Conv(nnx.Conv):
     """`flax.nnx.Conv` on `jax_ops.conv`, with the same arguments, parameters and results.
 
@@ -96,17 +129,22 @@ class Conv(nnx.Conv):
     `implementation="cuda"` is an error.
     """
 
-    def __init__(self, *args: Any, implementation: Implementation = None, **options: Any) -> None:
-        hook = layers.ConvHook.unless(options.pop("conv_general_dilated", None), implementation)
-        super().__init__(*args, conv_general_dilated=hook, **options)
+    def _build(self, arguments: dict[str, Any], implementation: Implementation) -> None:
+        hook = layers.ConvHook.unless(arguments.pop("conv_general_dilated", None), implementation)
+        super().__init__(conv_general_dilated=hook, **arguments)
+
+    __init__ = _constructor(nnx.Conv, _build)
 
 
+@shows_signature
 class ConvTranspose(nnx.ConvTranspose):
     """`flax.nnx.ConvTranspose` on `jax_ops.conv_transpose`. See `Conv`."""
 
-    def __init__(self, *args: Any, implementation: Implementation = None, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.implementation = checks.implementation(implementation)
+    def _build(self, arguments: dict[str, Any], implementation: Implementation) -> None:
+        super().__init__(**arguments)
+        self.implementation = implementation
+
+    __init__ = _constructor(nnx.ConvTranspose, _build)
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         kernel = layers.masked(self.kernel[...], self.mask)

@@ -1,33 +1,25 @@
 """What the NNX and the Linen convolution layers share. This module does not import Flax."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_ops._core import checks, layers, windows
 from jax_ops._core.dispatch import Implementation
 from jax_ops.patches.convolution import conv, conv_transpose
+from jax_ops.patches.geometry import Upsampling
 
 
-def full_kernel_shape(layer: Any, in_features: int, out_features: int) -> tuple[int, ...]:
-    groups = checks.integer("feature_group_count", layer.feature_group_count, 1)
-    counts = (
-        checks.integer("in_features", in_features, 1),
-        checks.integer("features", out_features, 1),
-    )
-    if any(count % groups for count in counts):
-        raise ValueError(
-            f"feature_group_count must divide both feature counts {counts}, got {groups}"
-        )
-    size = layers.window_of(layer.kernel_size)
-    if not 1 <= len(size) <= windows.MAX_RANK:
-        raise ValueError(f"kernel_size must have 1 to 3 entries, got {layer.kernel_size!r}")
-    return (*windows.per_axis("kernel_size", size, len(size)), out_features // groups, in_features)
+def full_kernel_shape(
+    layer: Any, in_features: int, out_features: int, names: layers.Counts
+) -> tuple[int, ...]:
+    inputs, outputs, groups = names.check(in_features, out_features, layer.feature_group_count)
+    return (*layers.check_window(layer), outputs // groups, inputs)
 
 
 def full_kernel_init(groups: int) -> jax.nn.initializers.Initializer:
@@ -37,18 +29,25 @@ def full_kernel_init(groups: int) -> jax.nn.initializers.Initializer:
 
 def full_conv(layer: Any, x: Any, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
     x = layers.prepare(x, kernel.shape[-1], layer.dtype, *jax.tree.leaves((kernel, bias)))
-    function = functools.partial(
-        conv_transpose,
-        kernel=kernel.astype(x.dtype),
-        bias=bias,
-        stride=layer.strides,
-        padding=layer.padding,
-        output_padding=layer.output_padding,
-        dilation=layer.kernel_dilation,
-        groups=layer.feature_group_count,
-        precision=layer.precision,
-        implementation=layer.implementation,
-    )
+    options = {
+        "stride": layer.strides,
+        "padding": layer.padding,
+        "output_padding": layer.output_padding,
+        "dilation": layer.kernel_dilation,
+    }
+
+    def function(x: jax.Array) -> jax.Array:
+        Upsampling.of(x.shape[1:-1], kernel.shape[:-2], **options, names=windows.OF_LAYERS)
+        return conv_transpose(
+            x,
+            kernel.astype(x.dtype),
+            bias,
+            **options,
+            groups=layer.feature_group_count,
+            precision=layer.precision,
+            implementation=layer.implementation,
+        )
+
     return layers.over_batch_axes(function, x, layer.kernel_size)
 
 
@@ -65,7 +64,6 @@ def _needs_lax(
         f"dtype {x.dtype}": x.dtype not in checks.FLOATS,
         f"a kernel of dtype {kernel.dtype} on {x.dtype}": kernel.dtype != x.dtype,
         f"preferred_element_type {dtype}": dtype is not None and jnp.dtype(dtype) != x.dtype,
-        "symbolic image sizes": not all(isinstance(n, int) for n in x.shape[1:]),
     }
     reason = next((name for name, holds in obstacles.items() if holds), None)
     if checks.implementation(implementation) == "cuda" and reason:
@@ -97,7 +95,19 @@ class ConvHook:
     def __call__(
         self, x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any
     ) -> jax.Array:
-        dilation, spatial = options["rhs_dilation"], x.shape[1:-1]
+        spatial, groups = x.shape[1:-1], options["feature_group_count"]
+        strides = windows.per_axis("strides", strides, len(spatial))
+        dilation = windows.per_axis("kernel_dilation", options["rhs_dilation"], len(spatial))
+        if x.shape[-1] != kernel.shape[-2] * groups:
+            raise ValueError(
+                f"inputs must have {kernel.shape[-2] * groups} features on its last axis, "
+                f"got {x.shape[-1]}"
+            )
+        if kernel.shape[-1] % groups:
+            raise ValueError(
+                f"feature_group_count must divide the layer's {kernel.shape[-1]} output features, "
+                f"got {groups}"
+            )
         spans = _spans(kernel, dilation)
         edges = (
             lax.padtype_to_pads(spatial, spans, strides, padding)
@@ -105,11 +115,13 @@ class ConvHook:
             else padding
         )
         axes = list(zip(spatial, spans, edges, strict=True))
+        symbolic = not all(isinstance(n, int | np.integer) for pair in edges for n in pair)
         obstacles = {
             "input_dilation": any(d != 1 for d in options["lhs_dilation"]),
             "negative padding": any(isinstance(n, int) and n < 0 for pair in edges for n in pair),
+            "symbolic padding": symbolic and padding != "SAME",
             "a window larger than the padded input": any(
-                isinstance(n, int) and span > n + sum(pair) for n, span, pair in axes
+                checks.exceeds(span, n + sum(pair)) for n, span, pair in axes
             ),
         }
         dtype = options.get("preferred_element_type")
@@ -119,7 +131,7 @@ class ConvHook:
             x,
             kernel,
             stride=strides,
-            padding=edges,
+            padding=padding if symbolic else edges,
             dilation=dilation,
             groups=options["feature_group_count"],
             precision=options["precision"],
@@ -133,7 +145,7 @@ def _upsample(
     layer: Any, x: jax.Array, kernel: jax.Array, padding: Any, strides: tuple
 ) -> jax.Array:
     """`lax.conv_transpose` with a layer's options. Its padding goes around the dilated input."""
-    dilation = _per_axis(layer.kernel_dilation, x.ndim - 2)
+    dilation = _per_axis("kernel_dilation", layer.kernel_dilation, x.ndim - 2)
     cuts = padding
     more: tuple = ()
     if isinstance(padding, str):
@@ -177,8 +189,8 @@ def _upsample(
     return jnp.pad(y, [(0, 0), *more, (0, 0)]) if any(map(any, more)) else y
 
 
-def _per_axis(value: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    return tuple(value) if isinstance(value, Sequence) else (1 if value is None else value,) * rank
+def _per_axis(name: str, value: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    return windows.per_axis(name, 1 if value is None else value, rank)
 
 
 def _wrap(y: jax.Array, axis: int, period: int, round_down: bool) -> jax.Array:
@@ -207,7 +219,10 @@ def flax_conv_transpose(
     layer: Any, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, padding: Any
 ) -> jax.Array:
     """Flax's `ConvTranspose`, given promoted arrays and its canonical padding."""
-    strides, circular = _per_axis(layer.strides, kernel.ndim - 2), padding == "CIRCULAR"
+    features = kernel.shape[-1 if layer.transpose_kernel else -2]
+    if x.shape[-1:] != (features,):
+        raise ValueError(f"inputs must have {features} features on its last axis, got {x.shape}")
+    strides, circular = _per_axis("strides", layer.strides, kernel.ndim - 2), padding == "CIRCULAR"
 
     def function(x: jax.Array) -> jax.Array:
         y = _upsample(layer, x, kernel, "VALID" if circular else padding, strides)

@@ -11,6 +11,7 @@ import jax_ops
 from jax_ops._core import checks
 from tests.conventions.test_sharding import EXPLICIT, make_mesh, run
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
+from tests.hinge.data import trees
 from tests.losses import data
 from tests.oracles import losses
 
@@ -139,3 +140,30 @@ def test_the_largest_scale_keeps_the_largest_box_finite(implementation):
     assert np.isfinite(y).all()
     with pytest.raises(ValueError, match=r"^spatial_scale must"):
         jax_ops.roi_align(MAP, boxes, 2, spatial_scale=1e30)
+
+
+IMAGE, KERNEL = np.ones((6, 6, 4), "float32"), np.ones((3, 3, 4, 4), "float32")
+PLANES, TREES = IMAGE.T, trees(0, (2, 4), 2, 9)
+WITHOUT_A_BATCH = {
+    "conv": lambda: jax_ops.conv(IMAGE, KERNEL),
+    "conv-1d": lambda: jax_ops.conv(IMAGE[0], KERNEL[0]),
+    "conv-planar": lambda: jax_ops.conv(PLANES, KERNEL.T[:, :1], groups=4, channel_axis=1),
+    "conv_transpose": lambda: jax_ops.conv_transpose(IMAGE, KERNEL),
+    "im2col": lambda: jax_ops.im2col(IMAGE, (3, 3)),
+    "im2col-stride": lambda: jax_ops.im2col(IMAGE, 3, stride=(2, 2)),
+    "col2im": lambda: jax_ops.col2im(np.ones((4, 4, 36)), (6, 6), 3),
+    "col2im-flat": lambda: jax_ops.col2im(np.ones((16, 36)), (6, 6), 3),
+    "hinge_conv": lambda: jax_ops.hinge_conv(IMAGE, *TREES, (3, 3)),
+    "hinge_conv-planar": lambda: jax_ops.hinge_conv(PLANES, *TREES, 3, channel_axis=1),
+    "roi_align": lambda: jax_ops.roi_align(IMAGE, BOXES, 2),
+    "roi_align-boxes": lambda: jax_ops.roi_align(MAP, BOXES[0], 2),
+    "ps_roi_align": lambda: jax_ops.ps_roi_align(IMAGE, BOXES, 2),
+    "multiscale": lambda: jax_ops.multiscale_roi_align([IMAGE], BOXES, 2, spatial_scales=[1]),
+    "light_head": lambda: jax_ops.light_head_roi_align(IMAGE, BOXES, 2),
+}
+
+
+@pytest.mark.parametrize("call", WITHOUT_A_BATCH.values(), ids=WITHOUT_A_BATCH)
+def test_a_missing_batch_axis_is_suggested(call):
+    with pytest.raises(ValueError, match="lacks its batch axis"):
+        call()

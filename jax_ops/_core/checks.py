@@ -35,6 +35,8 @@ def array(name: str, value: ArrayLike) -> jax.Array:
         return jnp.asarray(value)
     except TypeError as error:
         raise TypeError(f"{name} must be a numeric array: {error}") from None
+    except OverflowError:
+        raise ValueError(f"{name} must fit an array's dtype, got {value}") from None
 
 
 def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:

@@ -19,4 +19,4 @@ def materialize(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, cpu=behind_a_branch, default=lax.optimization_barrier)
 
 
-materialize.defjvp(lambda args, tangents: (materialize(*args), *tangents))
+materialize.defjvp(lambda args, tangents: (materialize(args[0]), tangents[0]))

@@ -157,7 +157,7 @@ class Window:
         return tuple(jax.core.max_dim((n - span) // stride + 1, 0) for n, span, stride in axes)
 
     def trimmed(self, spatial: Sequence[int]) -> "Window":
-        """With padding that drops what no window reads, where that is a symbolic number of pixels."""
+        """With padding that drops the pixels that no window reads, if their number is symbolic."""
         axes = zip(self.output(spatial), self.stride, self.span, self.padded(spatial), strict=True)
         unread = [
             n - ((count - 1) * stride + span) if checks.exceeds(count, 0) else 0

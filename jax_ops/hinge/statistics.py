@@ -112,6 +112,14 @@ def _rows(x: jax.Array, channel_axis: int) -> jax.Array:
     return rows
 
 
+def _starts(keys: jax.Array, count: int) -> jax.Array:
+    """Where each of the first `count` integers starts in the sorted `keys`."""
+    wanted = jnp.arange(count, dtype=jnp.int32)
+    if isinstance(keys.shape[0], int):  # A binary search needs a static length.
+        return jnp.searchsorted(keys, wanted)
+    return jnp.sum(keys[None] < wanted[:, None], 1, jnp.int32)
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def _medians(rows: jax.Array, ordinals: jax.Array, tree: Tree) -> jax.Array:
     real = checks.compute_dtype(rows)
@@ -133,7 +141,7 @@ def _medians(rows: jax.Array, ordinals: jax.Array, tree: Tree) -> jax.Array:
             )
             alive &= ~jnp.isnan(values)
             keys, ordered = lax.sort((jnp.where(alive, place, width), values), num_keys=2)
-            edges = jnp.searchsorted(keys, jnp.arange(width + 1, dtype=jnp.int32))
+            edges = _starts(keys, width + 1)
             start, count = edges[:-1], jnp.diff(edges)
             middles = (start + (count - 1) // 2, start + count // 2)
             low, high = (ordered[jnp.where(count > 0, index, 0)] for index in middles)

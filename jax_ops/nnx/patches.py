@@ -96,7 +96,7 @@ class FullConv(nnx.Module):
 def _constructor(
     flax_class: type, build: Callable[[Any, dict[str, Any], Implementation], None]
 ) -> Callable[..., None]:
-    """An `__init__` with `implementation` and the installed Flax's arguments, which vary by version.
+    """An `__init__` with `implementation` and Flax's arguments, which differ between versions.
 
     It calls `build(layer, Flax's arguments by name, implementation)`.
     """

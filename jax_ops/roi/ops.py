@@ -46,7 +46,7 @@ def roi_align(
       boxes: `x1, y1, x2, y2` in input pixels: `(N, R, 4)`, or `(K, 5)` with the image index first,
         where -1 marks padding. Boxes get a zero gradient.
       output_size: The number of bins along each axis: an int, or `(gh, gw)`.
-      spatial_scale: Pixels of the map for each input pixel.
+      spatial_scale: Pixels of the map for each input pixel, at most 1e20.
       sampling_ratio: A bin's samples along each axis. Unless positive, its size rounded up.
       aligned: Whether pixels have their centres at halves, as in Detectron2.
       mode: `"mean"` or `"max"` over a bin's samples. The first wins a tie.

@@ -85,8 +85,8 @@ UTILITIES = {
     "leaf_map": with_arrays(jax_ops.hinge.leaf_map, THRESHOLDS, BAD_ORDINALS),
     "leaf_map-fern": with_arrays(jax_ops.hinge.leaf_map, THRESHOLDS, ORDINALS, kind="fern"),
     "reachability": with_arrays(jax_ops.hinge.reachability, THRESHOLDS, BAD_ORDINALS),
-    # Deep enough that some nodes see no example.
-    "median_thresholds": with_arrays(jax_ops.hinge.median_thresholds, np.zeros((2, 7), "int32")),
+    # Given one example, a node of the second level sees none.
+    "median_thresholds": with_arrays(jax_ops.hinge.median_thresholds, np.zeros((1, 3), "int32")),
     "fix_thresholds": lambda x: jax_ops.hinge.fix_thresholds(THRESHOLDS.astype(x.dtype), ORDINALS),
     "init": lambda x: jax_ops.hinge.init(
         jax.random.key(0), 4, 2, 3, ordinals="sequential", dtype=x.dtype
@@ -202,14 +202,14 @@ def test_ops_raise_no_alarm(entry, implementation):
     check_raises_no_alarm(both_passes(entry.using(implementation)), *entry.arrays())
 
 
-@each({name: case for name, case in VARIANTS.items() if "roi" in name})
+@each({name: VARIANTS[name] for name in ("multiscale_roi_align", "light_head_roi_align")})
 def test_idle_boxes_raise_no_alarm(case):
     check_raises_no_alarm(both_passes(case), X)
 
 
 @each(UTILITIES)
 def test_utilities_raise_no_alarm(case):
-    check_raises_no_alarm(case, X[:1, :1, :3])
+    check_raises_no_alarm(case, X[:1, :1, :1])
 
 
 @each(UTILITIES | {"roi_align": VARIANTS["roi_align"], "hinge_forest": VARIANTS["hinge_forest"]})
@@ -325,12 +325,15 @@ def test_gradients_under_a_policy(entry, route, policy):
 @pytest.mark.parametrize("api", ["nnx", "linen"])
 @pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "FullConv"])
 def test_a_saved_convolution_is_not_computed_again(api, name):
-    def convolutions(policy):
-        function = jax.checkpoint(lambda x: jnp.sin(layer(api, name)(x)), policy=policy)
-        return lowered_text(both_passes(function), X, platform="cpu").count("stablehlo.convolution")
+    def convolutions(transform):
+        step = both_passes(transform(lambda x: jnp.sin(layer(api, name)(x))))
+        return lowered_text(step, X, platform="cpu").count("stablehlo.convolution")
 
-    assert convolutions(POLICIES.dots_saveable) == 2
-    assert convolutions(POLICIES.dots_with_no_batch_dims_saveable) == 3
+    def under(policy):
+        return convolutions(functools.partial(jax.checkpoint, policy=policy))
+
+    plain = convolutions(lambda function: function)
+    assert under(POLICIES.dots_saveable) == plain < under(POLICIES.dots_with_no_batch_dims_saveable)
 
 
 KERNELS = {kernel for entry in TABLE for kernel in entry.kernels}

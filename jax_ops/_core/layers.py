@@ -16,12 +16,16 @@ Layer = TypeVar("Layer", bound=type)
 
 
 class _Constructor:
-    """A class's signature, from its own `__init__`: a subclass may have another."""
+    """A class's signature, from its own `__init__`: a subclass may have another.
+
+    An `__init__` that only forwards its arguments lists the real ones in its attribute `forwarded`.
+    """
 
     def __get__(self, instance: Any, owner: Any) -> inspect.Signature:
         if instance is not None:  # The signature of an instance is that of its call.
             raise AttributeError("__signature__")
-        return inspect.signature(functools.partial(owner.__init__, None))
+        init = owner.__init__
+        return getattr(init, "forwarded", None) or inspect.signature(functools.partial(init, None))
 
 
 def shows_signature(cls: Layer) -> Layer:

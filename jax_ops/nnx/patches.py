@@ -1,5 +1,6 @@
 """Convolution layers for Flax NNX."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -93,32 +94,30 @@ class FullConv(nnx.Module):
         return layers.full_conv(self, x, self.kernel[...], bias)
 
 
-def _constructor(
-    flax_class: type, build: Callable[[Any, dict[str, Any], Implementation], None]
-) -> Callable[..., None]:
-    """An `__init__` with `implementation` and Flax's arguments, which differ between versions.
-
-    It calls `build(layer, Flax's arguments by name, implementation)`.
-    """
-    name, theirs = flax_class.__name__, inspect.signature(flax_class.__init__)  # type: ignore[misc]
+def _forwards_to(flax_class: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """For an `__init__` that takes `implementation` and Flax's arguments, which vary by version."""
+    theirs = inspect.signature(functools.partial(flax_class.__init__, None))
     own = inspect.Parameter(
         "implementation", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Implementation
     )
     signature = theirs.replace(parameters=[*theirs.parameters.values(), own])
 
-    def __init__(*args: Any, **keywords: Any) -> None:
-        try:
-            given = signature.bind_partial(*args, **keywords)  # A misspelling is blamed first.
-            signature.bind(*args, **keywords)
-        except TypeError as error:
-            known = ", ".join(list(signature.parameters)[1:])
-            raise TypeError(f"{name}() {error}. Its arguments are {known}") from None
-        arguments = dict(given.arguments)
-        layer, implementation = arguments.pop("self"), arguments.pop("implementation", None)
-        build(layer, arguments, checks.implementation(implementation))
+    def decorate(init: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(init)
+        def checked(self: Any, *args: Any, **keywords: Any) -> None:
+            try:
+                signature.bind_partial(*args, **keywords)  # A misspelling is blamed first.
+                signature.bind(*args, **keywords)
+            except TypeError as error:
+                known = ", ".join(signature.parameters)
+                message = f"{flax_class.__name__}() {error}. Its arguments are {known}"
+                raise TypeError(message) from None
+            init(self, *args, **keywords)
 
-    __init__.__qualname__, __init__.__signature__ = f"{name}.__init__", signature  # type: ignore[attr-defined]
-    return __init__
+        checked.forwarded = signature  # type: ignore[attr-defined]
+        return checked
+
+    return decorate
 
 
 @shows_signature
@@ -129,22 +128,20 @@ class Conv(nnx.Conv):
     `implementation="cuda"` is an error.
     """
 
-    def _build(self, arguments: dict[str, Any], implementation: Implementation) -> None:
-        hook = layers.ConvHook.unless(arguments.pop("conv_general_dilated", None), implementation)
-        super().__init__(conv_general_dilated=hook, **arguments)
-
-    __init__ = _constructor(nnx.Conv, _build)
+    @_forwards_to(nnx.Conv)
+    def __init__(self, *args: Any, implementation: Implementation = None, **options: Any) -> None:
+        hook = layers.ConvHook.unless(options.pop("conv_general_dilated", None), implementation)
+        super().__init__(*args, conv_general_dilated=hook, **options)
 
 
 @shows_signature
 class ConvTranspose(nnx.ConvTranspose):
     """`flax.nnx.ConvTranspose` on `jax_ops.conv_transpose`. See `Conv`."""
 
-    def _build(self, arguments: dict[str, Any], implementation: Implementation) -> None:
-        super().__init__(**arguments)
-        self.implementation = implementation
-
-    __init__ = _constructor(nnx.ConvTranspose, _build)
+    @_forwards_to(nnx.ConvTranspose)
+    def __init__(self, *args: Any, implementation: Implementation = None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.implementation = checks.implementation(implementation)
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         kernel = layers.masked(self.kernel[...], self.mask)

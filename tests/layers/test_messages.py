@@ -82,7 +82,14 @@ def test_signatures_spell_out_their_arguments(name):
         inspect.Parameter.VAR_POSITIONAL,
         inspect.Parameter.VAR_KEYWORD,
     }
-    assert list(inspect.signature(layer.__init__).parameters) == ["self", *parameters]
+
+
+def test_a_subclass_shows_its_own_arguments():
+    class Pointwise(jax_ops.nnx.Conv):
+        def __init__(self, width, *, rngs):
+            super().__init__(width, width, 1, rngs=rngs)
+
+    assert list(inspect.signature(Pointwise).parameters) == ["width", "rngs"]
 
 
 @pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])

@@ -6,8 +6,8 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
                   | grep -m1 -o '^[0-9]*')
 # CUDA 13 needs driver 580.
 JAX := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo 'jax[cuda13]' || echo 'jax[cuda12]'),jax)
-KERNELS := $(shell find ffi -type f)
-NATIVE := $(KERNELS) $(wildcard tests/*.cc)
+KERNELS := $(shell find ffi jax_ops/include -type f)
+NATIVE := $(KERNELS) $(shell find tests examples -name "*.cc" -o -name "*.cu" -o -name "*.h" | grep -v /build/)
 # Without a driver nothing could run the kernels, which take minutes to build.
 JAX_OPS_CUDA ?= $(if $(DRIVER)$(CUDAARCHS),AUTO,OFF)
 WHEEL_ARCHITECTURES := 75-real;80-real;90-real;100-real;120

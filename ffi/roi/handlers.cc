@@ -10,7 +10,6 @@ struct RoiOptions {
   roi::Channels mapping;
   roi::Path path;
   bool max, planar_maps, planar_result, deterministic;
-  ffi::Span<const int32_t> heights, widths;  // Of each level.
 };
 
 }  // namespace jax_ops
@@ -22,8 +21,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_ops::RoiOptions,
     StructMember<int>("channels"), StructMember<int>("sample_limit"),
     StructMember<jax_ops::roi::Channels>("mapping"), StructMember<jax_ops::roi::Path>("path"),
     StructMember<bool>("max"), StructMember<bool>("planar_maps"),
-    StructMember<bool>("planar_result"), StructMember<bool>("deterministic"),
-    StructMember<Span<const int32_t>>("heights"), StructMember<Span<const int32_t>>("widths"));
+    StructMember<bool>("planar_result"), StructMember<bool>("deterministic"));
 // clang-format on
 
 namespace jax_ops {
@@ -63,9 +61,11 @@ Shape result_shape(const Problem<T>& p) {
                          : Shape{p.boxes, p.rows, p.columns, p.outputs};
 }
 
+// `levels` are the maps or their gradients, which give the sizes even where they hold no images.
 template <typename T>
 Problem<T> parse(const Buffer& spans, const Buffer& sources, const Buffer& ranges,
-                 const Buffer& result, const RoiOptions& options) {
+                 const Buffer& result, const std::vector<Buffer>& levels,
+                 const RoiOptions& options) {
   require(0 <= options.sample_limit && options.sample_limit <= 4 * kMaxSide,
           "the sample limit is out of range");
   Problem<T> p{};
@@ -86,10 +86,11 @@ Problem<T> parse(const Buffer& spans, const Buffer& sources, const Buffer& range
           "the channels do not match the result");
   p.images = images, p.outputs = outputs, p.boxes = shape[0], p.rows = rows, p.columns = columns;
 
-  p.levels = std::min(options.heights.size(), options.widths.size());
+  p.levels = levels.size();
   require(0 < p.levels && p.levels <= roi::kMaxLevels, "the number of levels is out of range");
   for (int l = 0; l < p.levels; ++l) {
-    const int64_t height = options.heights[l], width = options.widths[l];
+    const Shape map = shape_of(levels[l], 4);
+    const int64_t height = map[1 + p.planar_maps], width = map[2 + p.planar_maps];
     require(0 < height && height <= kMaxSide && 0 < width && width <= kMaxSide &&
                 height * width <= INT_MAX,
             "a map is empty or too large");
@@ -122,9 +123,11 @@ void attach_maps(Problem<T>& p, const ffi::RemainingArgs& maps) {
 
 void forward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges,
              ffi::RemainingArgs maps, Output result, RoiOptions options) {
+  std::vector<Buffer> levels;
+  for (size_t l = 0; l < maps.size(); ++l) levels.push_back(checked(maps.get<Buffer>(l)));
   dispatch_float(*result, [&](auto zero) {
     using T = decltype(zero);
-    auto p = parse<T>(spans, sources, ranges, *result, options);
+    auto p = parse<T>(spans, sources, ranges, *result, levels, options);
     attach_maps(p, maps);
     roi::forward(p, array<T>("result", *result, result_shape(p)), stream);
   });
@@ -133,9 +136,12 @@ void forward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges,
 void backward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges, Buffer bounds,
               Buffer cotangent, ffi::RemainingArgs maps, Output sums, ffi::RemainingRets gradients,
               RoiOptions options) {
+  std::vector<Buffer> levels;
+  for (size_t l = 0; l < gradients.size(); ++l)
+    levels.push_back(*checked(gradients.get<Buffer>(l)));
   dispatch_float(cotangent, [&](auto zero) {
     using T = decltype(zero);
-    auto p = parse<T>(spans, sources, ranges, cotangent, options);
+    auto p = parse<T>(spans, sources, ranges, cotangent, levels, options);
     if (p.max) attach_maps(p, maps);
     roi::Gradients<T> d{array<T>("cotangent", cotangent, result_shape(p))};
     d.deterministic = options.deterministic;
@@ -144,7 +150,7 @@ void backward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges, 
     }
     int64_t used = 0;
     for (int l = 0; l < p.levels; ++l) {
-      const Buffer gradient = *checked(gradients.get<Buffer>(l));
+      const Buffer& gradient = levels[l];
       if (p.path != Path::kGeneral) {
         d.maps[l] = optional<T>("a gradient", gradient, map_shape(p, l));
         continue;

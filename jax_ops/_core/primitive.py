@@ -71,8 +71,13 @@ def bind(call: Call, *args: jax.Array) -> Arrays:
 
 
 def _run_eagerly(primitive: Primitive, *args: jax.Array, **params: Any) -> Arrays:
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(primitive.bind, **params))(*args)
+    # To find the source of a NaN or infinity, `jit` would bind the primitive again, without end.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jax.jit(functools.partial(primitive.bind, **params))(*args)
+    for kind, mode, found in ("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf):
+        if mode.value and any(found(result).any() for result in results):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in {params['call']}")
+    return results
 
 
 @functools.cache

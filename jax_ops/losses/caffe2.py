@@ -94,6 +94,8 @@ def _either(*shapes: tuple[int, ...]) -> str:
 
 
 def _scaled(loss: jax.Array, scale: ArrayLike) -> jax.Array:
+    if isinstance(scale, int | float):
+        checks.number("scale", scale)
     scale = checks.array("scale", scale)
     if scale.ndim:
         raise ValueError(f"scale must be a scalar, got shape {scale.shape}")

@@ -18,12 +18,6 @@ from jax_ops.losses.options import Operands, Request
 from jax_ops.losses.products import Product
 
 
-def promoted(*arrays: jax.Array) -> np.dtype:
-    """The arrays' common dtype. Parameters may differ from the data also under strict promotion."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*arrays)
-
-
 class Inputs(NamedTuple):
     hidden: Any
     kernel: Any
@@ -110,7 +104,7 @@ def _logits(plan: Plan, hidden: jax.Array, kernel: jax.Array, bias: jax.Array | 
     logits = plan.product("rd,K->rc", hidden, kernel)
     if bias is None:
         return logits
-    dtype = promoted(logits, bias)
+    dtype = checks.common_dtype(logits, bias)
     return logits.astype(dtype) + bias.astype(dtype)[None]
 
 

@@ -107,9 +107,9 @@ def linear_cross_entropy(
     plan = Plan(
         request,
         transposed,
-        _precision(precision),
+        checks.precision(precision),
         checks.integer("chunk_size", chunk, 1),
-        chunks.promoted(hidden, kernel),
+        checks.common_dtype(hidden, kernel),
     )
     return _linear_cross_entropy(plan, Inputs(hidden, kernel, bias, labels, weights, class_weights))
 
@@ -118,25 +118,6 @@ def _default_chunk(depth: int, classes: int) -> int:
     if not (isinstance(depth, int) and isinstance(classes, int)):  # Symbolic, in `jax.export`.
         return LEAST_CHUNK
     return max(CHUNK_ELEMENTS // classes, min(max(depth, LEAST_CHUNK), AMPLE_CHUNK))
-
-
-def _precision(precision: Any) -> Hashable:
-    """Reads the default now, since the products may be traced after its context has ended."""
-    if precision is None:
-        return jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT  # type: ignore[attr-defined]
-    try:
-        _try_precision(precision)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"precision must be one that jax.lax.dot takes, got {precision!r}"
-        ) from None
-    return precision
-
-
-@functools.lru_cache(typed=True)
-def _try_precision(precision: Any) -> None:
-    vector = jax.ShapeDtypeStruct((1,), "float32")
-    jax.eval_shape(functools.partial(lax.dot, precision=precision), vector, vector)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jax_ops._core import checks
+from jax_ops._core.fusion import materialize
 from jax_ops._core.op import Arrays, Axes
 from jax_ops.losses.options import Loss, Operands, Softmax
 
@@ -22,24 +23,6 @@ from jax_ops.losses.options import Loss, Operands, Softmax
 def _sum(x: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
     own = x.sum(axis, keepdims=True)
     return lax.psum(own, names) if names else own
-
-
-@jax.custom_jvp
-def _materialize(x: jax.Array) -> jax.Array:
-    """`x`, computed once.
-
-    XLA may copy the producer of `x` into each fusion that reads it, and round each copy its own
-    way, as with a fused multiply-add. Then the largest of `x - max(x)` is far from 0.
-    """
-
-    def through_conditional(x: jax.Array) -> jax.Array:
-        # The CPU compiler removes barriers before it fuses, but after it folds conditions.
-        return lax.cond(lax.optimization_barrier(True), jnp.positive, jnp.negative, x)
-
-    return lax.platform_dependent(x, cpu=through_conditional, default=lax.optimization_barrier)
-
-
-_materialize.defjvp(lambda args, tangents: (_materialize(*args), tangents[0]))
 
 
 def _shifted(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, jax.Array]:
@@ -60,7 +43,7 @@ def _log_sum(shifted: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
 
 
 def softmax(options: Softmax, x: jax.Array, names: Axes = ()) -> tuple[jax.Array]:
-    wide = _materialize(x).astype(checks.compute_dtype(x))
+    wide = materialize(x).astype(checks.compute_dtype(x))
     masked = wide == -jnp.inf
     shifted, _ = _shifted(freeze(wide, masked), options.axes, names)
     if options.log:
@@ -179,7 +162,7 @@ def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
     axis, classes = options.axis, given.logits.shape[options.axis]
     ignored, bad = (False, False) if options.shard else judge(options, given.labels, classes)
 
-    x = masked_logits(options, given._replace(logits=_materialize(given.logits)))
+    x = masked_logits(options, given._replace(logits=materialize(given.logits)))
     # On a GPU, `argmax` may take any of several NaNs.
     first_nan = jnp.where(jnp.isnan(x), class_index(x, axis), classes).min(axis)
     best = jnp.argmax(x, axis).astype(jnp.int32)
@@ -189,7 +172,7 @@ def _rows(options: Loss, given: Operands) -> dict[str, jax.Array]:
         dead = ignored | bad | (given.weights is not None and given.weights == 0)
         dead = dead if isinstance(dead, bool) else jnp.expand_dims(dead, axis)
         capped = options.softcap * jnp.tanh(freeze(x, dead & jnp.isnan(x)) / options.softcap)
-        x = jnp.where(x == -jnp.inf, -jnp.inf, _materialize(capped))
+        x = jnp.where(x == -jnp.inf, -jnp.inf, materialize(capped))
 
     unweighted = functools.partial(_unweighted, options, given, x)
     results = guarded(unweighted, given.weights, ignored | bad)

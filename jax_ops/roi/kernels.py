@@ -12,7 +12,7 @@ import numpy as np
 from jax_ops._core import checks, extension
 from jax_ops._core.groups import fold, group_count
 from jax_ops._core.op import Arrays
-from jax_ops.roi.options import Channels, Pooling
+from jax_ops.roi.options import MAX_SIDE, Channels, Pooling
 
 # Planes up to this size are faster through shared memory. On a card with less of it, the handler
 # goes through them in bands.
@@ -37,8 +37,8 @@ def _path(options: Pooling, maps: Arrays, backward: bool) -> Path:
         return Path.GENERAL
     itemsize = maps[0].dtype.itemsize
     cell = (10 if options.deterministic else max(itemsize, 4)) + itemsize * options.max
-    fits = math.prod(options.size(maps[0])) * (cell if backward else itemsize) <= PLANE_BYTES
-    return Path.PLANES if fits else Path.GENERAL
+    size = math.prod(options.size(maps[0])) * (cell if backward else itemsize)
+    return Path.PLANES if isinstance(size, int) and size <= PLANE_BYTES else Path.GENERAL
 
 
 class _Problem:
@@ -71,18 +71,17 @@ class _Problem:
         if not (options.batched and self.copies == groups and len(maps) == 1):
             self.locate(sources, per_group, apart)
 
-        heights, widths = np.array([options.size(m) for m in maps], np.int32).T.copy()
+        # The spans keep to their limit, so for a symbolic one any bound will do.
+        limit = options.sample_limit if isinstance(options.sample_limit, int) else 4 * MAX_SIDE
         self.attributes: dict[str, Any] = {
             "channels": np.int32(options.channels(maps[0])),
-            "sample_limit": np.int32(options.sample_limit),
+            "sample_limit": np.int32(limit),
             "mapping": np.int32(options.mapping),
             "path": np.int32(path),
             "max": options.max,
             "planar_maps": self.planar_maps,
             "planar_result": self.planar_result,
             "deterministic": options.deterministic,
-            "heights": heights,
-            "widths": widths,
         }
         inner = (outputs, *options.bins) if self.planar_result else (*options.bins, outputs)
         self.shape = (count, *inner)
@@ -99,7 +98,9 @@ class _Problem:
             image += per_group * jax.lax.broadcasted_iota(jnp.int32, image.shape, 0)
         self.sources = jnp.stack([image.ravel(), level.ravel()], 1)
         if self.options.batched and self.copies == self.groups:
-            ends = jnp.arange(images, dtype=jnp.int32)[:, None] + jnp.arange(2, dtype=jnp.int32)
+            ends = (
+                jnp.arange(images, dtype=jnp.int32)[:, None] + jnp.arange(2, dtype=jnp.int32)[None]
+            )
             self.ranges = ends * self.boxes[1]
         else:
             box, none = jnp.arange(count, dtype=jnp.int32), jnp.zeros(images, jnp.int32)
@@ -161,7 +162,7 @@ def backward(options: Pooling, wanted: Sequence[int | None], *args: jax.Array) -
     problem = _Problem(options, path, groups, apart, *inputs)
     dtype = checks.compute_dtype(cotangent) if path == Path.GENERAL else cotangent.dtype
     types = [
-        jax.ShapeDtypeStruct((0,) if n is None else m.shape, dtype)
+        jax.ShapeDtypeStruct((0, *m.shape[1:]) if n is None else m.shape, dtype)
         for n, m in zip(wanted, problem.maps, strict=True)
     ]
     if problem.empty:

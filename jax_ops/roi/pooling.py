@@ -83,15 +83,6 @@ def run(
     image: jax.Array,
     level: jax.Array,
 ) -> jax.Array:
-    if not all(isinstance(n, int) for m in maps for n in options.size(m)):
-        guaranteed = options.deterministic and not checks.deterministic(None)
-        if implementation == "cuda" or (implementation is None and guaranteed):
-            raise ValueError(
-                f'{options.name} needs a static height and width for implementation="cuda" or '
-                f'deterministic=True, got {maps[0].shape}. With implementation="xla" they may be '
-                "symbolic."
-            )
-        implementation = "xla"
     layout = functools.partial(in_layout, channels_last=options.channels_last)
     # In a flat list a box may point at any image, so every device needs them all.
     boxes = ("image", "box") if options.batched else ("box",)

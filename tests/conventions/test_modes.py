@@ -366,7 +366,7 @@ def test_export_for_any_batch_and_image(case):
     check_export(both_passes(case))
 
 
-@each({name: case for name, case in ANY_BATCH.items() if "roi" not in name})
+@each(ANY_BATCH)
 def test_export_on_the_kernels_for_any_batch_and_image(case, as_if_built):
     step = both_passes(functools.partial(case, implementation="cuda"))
     assert exported(step, "cuda").mlir_module().count("@jax_ops_") >= 2
@@ -375,13 +375,6 @@ def test_export_on_the_kernels_for_any_batch_and_image(case, as_if_built):
 @each({name: case for name, case in VARIANTS.items() if name.endswith("valid")})
 def test_export_for_an_image_that_may_be_smaller_than_the_window(case):
     check_export(case, least=1)
-
-
-def test_pooling_kernels_need_a_static_image(as_if_built):
-    assert "@jax_ops_" not in exported(VARIANTS["roi_align"], "cuda").mlir_module()
-    for options in ({"implementation": "cuda"}, {"deterministic": True}):
-        with pytest.raises(ValueError, match=r"^roi_align needs a static height and width"):
-            exported(functools.partial(VARIANTS["roi_align"], **options), "cuda")
 
 
 @each({name: UTILITIES[name] for name in ("leaf_map", "reachability", "median_thresholds")})

@@ -116,6 +116,11 @@ def test_debug_nans(implementation, case):
     assert_finite(results)
 
 
+def test_debug_nans_reports_a_bad_label(implementation):
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match="cross_entropy"):
+        cross_entropy(normal(0, (2, 3)), np.int32([0, 3]), implementation=implementation)
+
+
 @each_case
 def test_checkify(implementation, case):
     step, arrays = step_of(case, implementation)

@@ -15,9 +15,9 @@ from jax import lax
 from tabulate import tabulate
 
 from benchmarks import measure
-from jax_ops._core.windows import Window
-from jax_ops.patches import forms, rule
-from jax_ops.patches.problem import Problem, Trio
+from jax_ops._src.conv import forms, rule
+from jax_ops._src.conv.passes import Operands, Pass
+from jax_ops._src.core.windows import Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Shape:
         dtype = rng.choice(("bfloat16", "bfloat16", "float32"))
         return cls(batch, rank, side, channels, outputs, size, stride, dtype)
 
-    def problem(self, wanted: int) -> Problem:
+    def problem(self, wanted: int) -> Pass:
         image, padding = (self.side * self.stride,) * self.rank, (self.size - self.stride + 1) // 2
         window = Window.over(image, self.size, self.stride, padding, 1)
         shapes = (
@@ -56,17 +56,17 @@ class Shape:
             (*window.size, self.channels, self.outputs),
             (self.batch, *window.output(image), self.outputs),
         )
-        arrays = Trio(*(jax.ShapeDtypeStruct(shape, self.dtype) for shape in shapes))
-        return Problem(arrays, wanted, window, 1, lax.Precision.DEFAULT)
+        arrays = Operands(*(jax.ShapeDtypeStruct(shape, self.dtype) for shape in shapes))
+        return Pass(arrays, wanted, window, 1, lax.Precision.DEFAULT)
 
 
 def _arrays(shape: Shape, key: jax.Array) -> list[jax.Array]:
     return [jax.random.normal(key, a.shape, a.dtype) for a in shape.problem(0).arrays]
 
 
-def _program(p: Problem, form: str) -> Callable[..., jax.Array]:
+def _program(p: Pass, form: str) -> Callable[..., jax.Array]:
     def function(*given: jax.Array) -> jax.Array:
-        arrays = Trio._make((*given[: p.wanted], p.result, *given[p.wanted :]))
+        arrays = Operands._make((*given[: p.wanted], p.result, *given[p.wanted :]))
         return forms.FORMS[form](dataclasses.replace(p, arrays=arrays))
 
     return function
@@ -86,7 +86,7 @@ def _time(shapes: list[Shape]) -> list[dict[str, Any]]:
     rows = []
     for shape in shapes:
         arrays, times = makers[shape].result()[0](key), {}
-        for wanted, name in enumerate(Trio._fields):
+        for wanted, name in enumerate(Operands._fields):
             given, own = arrays[:wanted] + arrays[wanted + 1 :], jobs[shape, wanted]
             calls = {form: functools.partial(job.result()[0], *given) for form, job in own.items()}
             times[name] = measure.milliseconds(calls, jax.block_until_ready)
@@ -98,7 +98,7 @@ def score(rows: list[dict[str, Any]]) -> dict[str, Any]:
     """The time that the rule takes for a pass, relative to the best form and to the direct one."""
     best, direct = [], []
     for row in rows:
-        for wanted, name in enumerate(Trio._fields):
+        for wanted, name in enumerate(Operands._fields):
             times = row["ms"][name]
             chosen = times[rule.choose(Shape(**row["shape"]).problem(wanted))]
             best.append(chosen / min(times.values()))

@@ -1,6 +1,6 @@
 """Fast CUDA ops for JAX that behave like built-in ones."""
 
-# A family's package never has the name of a public function, which would shadow it here.
+# A public module never has the name of a public function, which would shadow it here.
 from jax_ops import activations, hinge
 from jax_ops.activations import (
     activation,

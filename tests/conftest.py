@@ -13,7 +13,7 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 
-from jax_ops._core import extension  # noqa: E402
+from jax_ops._src.core import extension  # noqa: E402
 from jax_ops.diagnostics import why_no_kernels  # noqa: E402
 from tests import host_kernels  # noqa: E402
 

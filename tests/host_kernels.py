@@ -1,7 +1,7 @@
 """Stand-ins for the kernels, so that the mechanism's kernel branch runs on several CPU devices.
 
 A stand-in keeps a kernel's contract. It passes its operands through a custom call, which XLA can
-neither partition nor remove, and then computes with the op's `jnp` lowering.
+neither partition nor remove, and then computes with the op's reference.
 """
 
 import contextlib
@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 
-from jax_ops._core import dispatch, primitive, sharding
-from jax_ops._core.op import Call, Spread
+from jax_ops._src.core import dispatch, primitive, sharding
+from jax_ops._src.core.op import Call, ShardedReduction
 from tests.helpers import native_library
 
 TARGET = "test_opaque"
@@ -28,29 +28,29 @@ def _build():
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
 
 
-def _run(call, groups, args):
+def _run(call, vmap_sizes, args):
     types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args]
     args = sharding.vary_like(jax.ffi.ffi_call(TARGET, types)(*args), args)
     length = next((len(a) for a in args if len(a) != 1), 1)
-    results = jax.vmap(call.lowering)(*(jnp.broadcast_to(a, (length, *a.shape[1:])) for a in args))
-    return [r if n == length else r.sum(0)[None] for r, n in zip(results, groups, strict=True)]
+    results = jax.vmap(call.reference)(*(jnp.broadcast_to(a, (length, *a.shape[1:])) for a in args))
+    return [r if n == length else r.sum(0)[None] for r, n in zip(results, vmap_sizes, strict=True)]
 
 
-def _forward(op, groups, *args):
-    return _run(Call.of(op, "xla"), groups, args)
+def _forward(op, vmap_sizes, *args):
+    return _run(Call.of(op, "xla"), vmap_sizes, args)
 
 
-def _backward(op, groups, *args):
-    call = Call.of(op, "xla").transposed(tuple(n is not None for n in groups))
-    return _run(call, [n for n in groups if n is not None], args)
+def _backward(op, vmap_sizes, *args):
+    call = Call.of(op, "xla").transposed(tuple(n is not None for n in vmap_sizes))
+    return _run(call, [n for n in vmap_sizes if n is not None], args)
 
 
-def _lowering(op, *args):
-    return op.lowering(op.options, *args)
+def _reference(op, *args):
+    return op.reference(op.options, *args)
 
 
-def _spread(op, *args):
-    return op.spread.function(op.options, *args)
+def _sharded_reduction(op, *args):
+    return op.sharded_reduction.function(op.options, *args)
 
 
 def _adjoint(op):
@@ -61,17 +61,18 @@ def _stand_in(op):
     return dataclasses.replace(
         op,
         options=op,
-        lowering=_lowering,
-        forward=_forward,
-        backward=_backward,
-        spread=op.spread and Spread(op.spread.axis, _spread),
+        reference=_reference,
+        forward=_forward if op.forward or op.backward else None,
+        backward=op.backward and _backward,
+        sharded_reduction=op.sharded_reduction
+        and ShardedReduction(op.sharded_reduction.axis, _sharded_reduction),
         adjoint=op.adjoint and _adjoint,
     )
 
 
 def _lower(ctx, *args, call, on_gpu):
     if call.op.forward is not _forward:
-        return primitive.lower_twin(ctx, *args, call=call, on_gpu=on_gpu)
+        return primitive.lower_reference(ctx, *args, call=call, on_gpu=on_gpu)
     return mlir.lower_fun(jaxpr_as_fun(on_gpu), multiple_results=True)(ctx, *args)
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 
-from jax_ops._core import extension
+from jax_ops._src.core import extension
 from tests.helpers import native_library
 
 PREFIX = "spied_"

@@ -9,10 +9,10 @@ from flax.linen.linear import canonicalize_padding
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._core.dispatch import Implementation
-from jax_ops._core.layers import LINEN, features_of
-from jax_ops._core.windows import Padding, Sizes
-from jax_ops.patches import layers
+from jax_ops._src.conv import layers
+from jax_ops._src.core.dispatch import Implementation
+from jax_ops._src.core.layers import LINEN, features_of
+from jax_ops._src.core.windows import Padding, Sizes
 
 
 class FullConv(nn.Module):

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._core import checks, layers
-from jax_ops._core.dispatch import Implementation
-from jax_ops.activations.ops import check_name, scale_bias_activation
+from jax_ops._src.activations.api import check_name, scale_bias_activation
+from jax_ops._src.core import checks, layers
+from jax_ops._src.core.dispatch import Implementation
 
 
 @layers.shows_signature

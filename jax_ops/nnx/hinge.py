@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._core import layers
-from jax_ops._core.dispatch import Implementation
-from jax_ops._core.windows import Padding, Sizes
+from jax_ops._src.core import layers
+from jax_ops._src.core.dispatch import Implementation
+from jax_ops._src.core.windows import Padding, Sizes
+from jax_ops._src.hinge.parameters import Shapes, standard_normal, uniform_thresholds
 from jax_ops.hinge import hinge_conv, hinge_forest
-from jax_ops.hinge.parameters import Shapes, standard_normal, uniform_thresholds
 
 
 class Ordinals(nnx.Variable):

@@ -12,11 +12,11 @@ from flax.nnx.nn.linear import canonicalize_padding
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._core import checks
-from jax_ops._core.dispatch import Implementation
-from jax_ops._core.layers import NNX, shows_signature
-from jax_ops._core.windows import Padding, Sizes
-from jax_ops.patches import layers
+from jax_ops._src.conv import layers
+from jax_ops._src.core import checks
+from jax_ops._src.core.dispatch import Implementation
+from jax_ops._src.core.layers import NNX, shows_signature
+from jax_ops._src.core.windows import Padding, Sizes
 
 
 @shows_signature

@@ -1,4 +1,4 @@
-"""Arrays of more than 2**32 elements, and what XLA makes of a large lowering."""
+"""Arrays of more than 2**32 elements, and what XLA makes of a large reference."""
 
 import functools
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops
-from jax_ops.activations.formulas import NAMES
+from jax_ops._src.activations.formulas import NAMES
 from tests.helpers import assert_close, normal, with_gradients
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jax_ops
+from tests.cross_entropy import data
 from tests.helpers import normal
 from tests.hinge.data import trees
-from tests.losses import data
 from tests.oracles import activations, hinge, losses, patches, roi
 from tests.roi.data import corners, fractions
 

@@ -8,11 +8,11 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
-from jax_ops._core import checks
+from jax_ops._src.core import checks
 from tests.conventions.test_sharding import EXPLICIT, make_mesh, run
+from tests.cross_entropy import data
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 from tests.hinge.data import trees
-from tests.losses import data
 from tests.oracles import losses
 
 

@@ -15,7 +15,7 @@ from jax.experimental import checkify
 import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
-from jax_ops.activations.formulas import NAMES
+from jax_ops._src.activations.formulas import NAMES
 from tests.conventions.table import TABLE, every_op
 from tests.helpers import assert_close, lowered_text, normal, of_floats, with_gradients
 from tests.hinge.data import trees

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_ops._core import extension, primitive
+from jax_ops._src.core import extension, primitive
 from tests.conventions.table import every_op
 from tests.helpers import assert_close, kernel_calls, lowered_text, of_floats, with_gradients
 

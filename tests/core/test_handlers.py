@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jax_ops._core import extension
-from jax_ops._core.windows import Window
+from jax_ops._src.core import extension
+from jax_ops._src.core.windows import Window
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ import pytest
 
 import jax_ops
 from jax_ops import diagnostics
-from jax_ops._core import extension
+from jax_ops._src.core import extension
 
 MODULES = [
     m.name for m in pkgutil.walk_packages(jax_ops.__path__, "jax_ops.") if "__" not in m.name

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jax_ops._core import tiling
+from jax_ops._src.core import rows as row_kernels
 from tests.helpers import native_library
 
 CARDS = {"T4": 64 * 1024, "A10": 99 * 1024, "A100": 163 * 1024, "H100": 227 * 1024}
@@ -20,7 +20,7 @@ def library():
 
 
 def shapes():
-    yield from [(700, 49), (350, 65 * 65), (23_000, 1), (tiling.MAX_CLASSES, 1), (1, 2**33)]
+    yield from [(700, 49), (350, 65 * 65), (23_000, 1), (row_kernels.MAX_CLASSES, 1), (1, 2**33)]
     rng = np.random.default_rng(0)
     yield from (2 ** rng.uniform(0, (17, 9), (1500, 2))).astype(int).tolist()
     yield from itertools.product(2 ** np.arange(16), (1, 2, 16, 17, 33, 63, 65, 127))
@@ -32,7 +32,7 @@ def test_tiles_fit(library, card):
     for (classes, inner), itemsize, program in itertools.product(shapes(), (2, 4, 8), PROGRAMS):
         shape, (inputs, words, writes) = (3, int(classes), inner), program
         scratch, state = (
-            tiling.state_bytes(shape, itemsize, inputs, words),
+            row_kernels.state_bytes(shape, itemsize, inputs, words),
             words * max(itemsize, 4),
         )
         given = *shape, scratch, itemsize, inputs, state, writes, CARDS[card]

@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 import jax_ops
+from tests.cross_entropy.data import classes
 from tests.helpers import normal
 from tests.hinge.data import trees
-from tests.losses.data import classes
 from tests.paths.case import Case
 from tests.roi.data import corners, fractions, pyramid
 

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 import jax_ops
-from jax_ops._core import tiling
+from jax_ops._src.core import rows as row_kernels
+from tests.cross_entropy.data import classes, cross_entropy, positive
 from tests.helpers import normal
-from tests.losses.data import classes, cross_entropy, positive
 from tests.paths.case import Case
 
 # The classes are axis 1.
@@ -44,7 +44,7 @@ def arrays(name, shape, dtype):
 
 def impatient(*arrays, **options):
     """Parts that do each other's work rather than wait."""
-    with mock.patch.object(tiling, "TIMEOUT", 0):
+    with mock.patch.object(row_kernels, "TIMEOUT", 0):
         jax.clear_caches()
         return jax_ops.softmax(*arrays, **options)
 

@@ -24,7 +24,7 @@ def count_changes(count, new, old):
 
 
 def on_the_host(case):
-    with jax.default_device("cpu"):  # The lowering's loops would wait for a GPU that is shared.
+    with jax.default_device("cpu"):  # The reference's loops would wait for a GPU that is shared.
         if not case.long_sums:
             return case.run("xla")
         with jax.enable_x64():

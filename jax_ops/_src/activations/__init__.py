@@ -1,0 +1,1 @@
+"""Darknet's activations and normalisations."""

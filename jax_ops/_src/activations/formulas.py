@@ -1,0 +1,206 @@
+"""Each activation's value and slope. ffi/activations/formulas.cuh has the same in CUDA.
+
+None takes more than one exponential and one division, and XLA removes whichever of the two results
+is not used. Comparisons are written so that NaN reaches the value. Each side of a `where` is
+smooth, so that JAX can differentiate a slope again.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+NAMES = (
+    *("linear", "logistic", "loggy", "tanh", "relu", "relu6", "hardtan", "leaky", "relie"),
+    *("ramp", "lhtan", "plse", "stair", "elu", "selu", "gelu", "swish", "mish"),
+)
+ALIASES = {"silu": "swish", "sigmoid": "logistic"}
+# Those whose slope takes an exponential.
+CURVED = ("logistic", "loggy", "tanh", "elu", "selu", "gelu", "swish", "mish")
+FAR = 800  # From minus this on, the exponential is 0 in every dtype.
+GELU = 2 * 0.797885, 2 * 0.035677
+
+
+class Point(NamedTuple):
+    value: Any
+    slope: Any
+
+
+def value(name: str, dtype: Any, x: jax.Array) -> jax.Array:
+    """At `x` of float32 or more, for a result that will be rounded to `dtype`."""
+    return getattr(_Formulas(jnp.dtype(dtype).itemsize, 0), name)(x).value
+
+
+def slope(name: str, dtype: Any, x: jax.Array) -> jax.Array:
+    found = getattr(_Formulas(jnp.dtype(dtype).itemsize, 1), name)(x).slope
+    return jnp.where(jnp.isnan(x), jnp.nan, jnp.asarray(found, x.dtype))
+
+
+class _Power(NamedTuple):
+    """An exponential as `scaled / lift`, so that a subnormal one keeps its bits for a product."""
+
+    scaled: jax.Array
+    lift: Any
+    unit: Any  # 1 / lift
+
+
+class _Formulas(NamedTuple):
+    """
+    Attributes:
+      itemsize: Arithmetic is as accurate as a result of so many bytes deserves.
+      variant: Changes how a costly term is scaled or clipped. If value and slope shared one, XLA
+        would keep it in memory between the passes, which takes longer than to compute it again.
+    """
+
+    itemsize: int
+    variant: int
+
+    def linear(self, x: jax.Array) -> Point:
+        return Point(x, 1)
+
+    def relu(self, x: jax.Array) -> Point:
+        return Point(jnp.maximum(x, 0), x > 0)
+
+    def relu6(self, x: jax.Array) -> Point:
+        return _clipped(x, 0, 6)
+
+    def hardtan(self, x: jax.Array) -> Point:
+        return _clipped(x, -1, 1)
+
+    def leaky(self, x: jax.Array) -> Point:
+        return _bent(x, 0.1, 1)
+
+    def relie(self, x: jax.Array) -> Point:
+        return _bent(x, 0.01, 1)
+
+    def ramp(self, x: jax.Array) -> Point:
+        return _bent(x, 0.1, 1.1)
+
+    def lhtan(self, x: jax.Array) -> Point:
+        return _pick(x >= 1, Point(1 + 0.001 * (x - 1), 0.001), _bent(x, 0.001, 1))
+
+    def plse(self, x: jax.Array) -> Point:
+        upper = _pick(x > 4, Point(1 + 0.01 * (x - 4), 0.01), Point(0.125 * (x + 4), 0.125))
+        return _pick(x < -4, Point(0.01 * (x + 4), 0.01), upper)
+
+    def stair(self, x: jax.Array) -> Point:
+        whole = jnp.floor(x)
+        half = jnp.floor(whole / 2)
+        return _pick(whole == 2 * half, Point(half, False), Point(x - (half + 1), x != whole))
+
+    def elu(self, x: jax.Array) -> Point:
+        return self.exponential_unit(x, 1, 1)
+
+    def selu(self, x: jax.Array) -> Point:
+        return self.exponential_unit(x, 1.0507 * 1.6732, 1.0507)
+
+    def logistic(self, x: jax.Array) -> Point:
+        scaled, lift, _ = self.power(-abs(x))  # XLA would store a comparison that is used twice.
+        inverse = self.inverse(lift + scaled)
+        return Point(jnp.where(x < 0, scaled, lift) * inverse, scaled * (lift * inverse) * inverse)
+
+    def tanh(self, x: jax.Array, rate: float = 1) -> Point:
+        """Of `rate * x`. XLA's own is an approximation, which is good enough for half types."""
+        t = abs(x) * (-2 * rate)
+        (scaled, _, unit), m = self.power(t), self.expm1(t)
+        inverse = 1 / (2 + m)
+        found = jnp.tanh(rate * x) if self.itemsize == 2 else jnp.where(x < 0, m, -m) * inverse
+        return Point(found, inverse**2 * scaled * (4 * rate * unit))
+
+    def loggy(self, x: jax.Array) -> Point:
+        return self.tanh(x, 0.5)
+
+    def swish(self, x: jax.Array) -> Point:
+        near = jnp.clip(x, -FAR, 40)
+        return self.gated(x, 40, near, self.power(near), 1)
+
+    def gelu(self, x: jax.Array) -> Point:
+        (a, b), near = GELU, jnp.clip(x, -30 - self.variant, 7.5)
+        if self.itemsize == 4:  # The argument reaches -100, where its rounding costs seven bits.
+            z, lost = _gelu_argument(near)
+            power = self.power(z)
+            power = power._replace(scaled=power.scaled + power.scaled * lost)
+        else:
+            power = self.power(near * (a + b * (near * near)))
+        return self.gated(x, 7.5, near, power, a + 3 * b * (near * near))
+
+    def mish(self, x: jax.Array) -> Point:
+        """With `e = exp(x)`, `tanh(softplus(x))` is `e * (e + 2) / (e * (e + 2) + 2)`."""
+        near = jnp.clip(x, -FAR, 20)
+        e, lift, _ = self.power(near)
+        upper, two = e * (e + 2 * lift), 2 * lift * lift
+        inverse = self.inverse(upper + two)
+        slope = e * (e + 2 * lift + 2 * near * (e + lift) * (two * inverse)) * inverse
+        return Point(jnp.where(x > 20, x, near * upper * inverse), slope)
+
+    def gated(self, x: jax.Array, bound: float, near: jax.Array, power: _Power, rate: Any) -> Point:
+        """x times the logistic function of an exponent of slope `rate`, and x past the bound."""
+        inverse = self.inverse(power.lift + power.scaled)
+        slope = power.scaled * (1 + near * rate * (power.lift * inverse)) * inverse
+        return Point(jnp.where(x > bound, x, near * power.scaled * inverse), slope)
+
+    def inverse(self, t: jax.Array) -> jax.Array:
+        """A root takes fewer instructions. Slopes, of which some cross zero, keep the division."""
+        return lax.rsqrt(t) ** 2 if self.itemsize == 2 and self.variant == 0 else 1 / t
+
+    def power(self, t: jax.Array) -> _Power:
+        if self.itemsize == 2:  # The rounding of this sum is far below that of the result.
+            shift = 8 + self.variant
+            return _Power(jnp.exp(t + shift), math.exp(shift), math.exp(-shift))
+        deep, one = t < -64 - self.variant, jnp.ones_like(t)
+        lift, unit = (jnp.where(deep, math.exp(n), one) for n in (32, -32))
+        return _Power(jnp.exp(jnp.where(deep, t + 32, t)), lift, unit)
+
+    def expm1(self, t: jax.Array) -> jax.Array:
+        """For `t <= 0`. In float32, XLA's own is built on an approximate `tanh`."""
+        if self.itemsize == 8:
+            return jnp.expm1(t)
+        reach, degree = (0.5, 8) if self.itemsize == 4 else (0.02, 2)
+        near = jnp.maximum(t, -1)
+        series = near * (1 / math.factorial(degree))
+        for n in range(degree - 1, 1, -1):
+            series = near * (series + 1 / math.factorial(n))
+        scaled, _, unit = self.power(t)
+        return jnp.where(t > -reach, near + near * series, scaled * unit - 1)
+
+    def exponential_unit(self, x: jax.Array, below: float, above: float) -> Point:
+        t = jnp.minimum(x, 0)
+        scaled, _, unit = self.power(t)
+        lower = Point(below * self.expm1(t), scaled * (below * unit))
+        return _pick(x >= 0, Point(above * x, above), lower)
+
+
+def _pick(condition: jax.Array, chosen: Point, other: Point) -> Point:
+    return Point(*(jnp.where(condition, a, b) for a, b in zip(chosen, other, strict=True)))
+
+
+def _bent(x: jax.Array, below: float, above: float) -> Point:
+    return _pick(x > 0, Point(above * x, above), Point(below * x, below))
+
+
+def _clipped(x: jax.Array, low: float, high: float) -> Point:
+    return Point(jnp.clip(x, low, high), (x > low) & (x < high))
+
+
+def _leading(x: jax.Array, bits: int) -> jax.Array:
+    """The first bits of a float32, as a constant."""
+    whole = lax.bitcast_convert_type(lax.stop_gradient(x), "int32")
+    return lax.bitcast_convert_type(whole & -(1 << 24 - bits), "float32")
+
+
+def _gelu_argument(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`a * x + b * x**3` and its rounding error, from float32 products that are exact."""
+    a, b = GELU
+    short_a, short_b = round(a * 2**11) / 2**11, round(b * 2**15) / 2**15  # Of 12 bits.
+    head = _leading(x, 8)
+    cube = head * head * head
+    short_cube = _leading(cube, 12)
+    first, third = short_a * head, short_b * short_cube
+    rest = (a - short_a) * head + short_b * (cube - short_cube) + (b - short_b) * cube
+    rest += (x - head) * (a + b * (x * x + x * head + head * head))
+    total, swap = first + third, jnp.abs(third) > jnp.abs(first)
+    rest += jnp.where(swap, first - (total - third), third - (total - first))
+    z = total + rest
+    return z, rest - (z - total)

@@ -1,0 +1,93 @@
+"""The activations as ops: their options and axes, and where the default leaves them to XLA."""
+
+import dataclasses
+
+import jax
+
+from jax_ops._src.activations import cuda, reference
+from jax_ops._src.activations.formulas import CURVED
+from jax_ops._src.core import checks, dispatch, sharding
+from jax_ops._src.core.dispatch import Implementation
+from jax_ops._src.core.op import Op, numbered
+
+MAX_CHANNELS = cuda.MAX_PERIOD
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """
+    Attributes:
+      name: One of `NAMES` in formulas.py.
+      axis: That of the channels that are scaled, or that is split in halves. Else None.
+    """
+
+    name: str
+    axis: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalization:
+    axis: int
+    softmax: bool
+    subtract_max: bool
+    darknet: bool
+
+
+def elementwise(
+    name: str, options: Activation, implementation: Implementation, *args: jax.Array
+) -> jax.Array:
+    axes = numbered("axis", args[0].ndim)
+    if options.axis is None and implementation is None:
+        implementation = "xla"  # XLA fuses it into its neighbours, which no kernel can beat.
+    op = Op(
+        name=name,
+        options=options,
+        ins=(axes,) * len(args),
+        outs=(tuple("half" if a == options.axis else axis for a, axis in enumerate(axes)),),
+        independent=tuple(axis for a, axis in enumerate(axes) if a != options.axis),
+        batch=None,
+        reference=reference.elementwise,
+        forward=cuda.elementwise,
+        backward=cuda.elementwise_backward,
+    )
+    return dispatch.run(op, implementation, *args)[0]
+
+
+def scale_bias(
+    options: Activation, implementation: Implementation, x: jax.Array, *parameters: jax.Array
+) -> jax.Array:
+    assert options.axis is not None
+    real, axes = checks.compute_dtype(x, *parameters), numbered("axis", x.ndim)
+    # XLA fuses the forward pass into its neighbours. It loses the backward one, except for lines.
+    if implementation is None and options.name not in CURVED:
+        implementation = "xla"
+    op = Op(
+        name="scale_bias_activation",
+        options=options,
+        ins=(axes, (axes[options.axis],), (axes[options.axis],)),
+        outs=(axes,),
+        independent=axes,
+        batch=axes[0] if options.axis else None,
+        reference=reference.scale_bias,
+        forward=None if implementation is None else cuda.scale_bias,
+        backward=cuda.scale_bias_backward,
+    )
+    data = x if checks.compute_dtype(x) == real else x.astype(real)
+    (y,) = dispatch.run(op, implementation, data, *(p.astype(real) for p in parameters))
+    return sharding.like(y.astype(x.dtype), x)
+
+
+def normalize(options: Normalization, implementation: Implementation, x: jax.Array) -> jax.Array:
+    axis, axes = options.axis, numbered("axis", x.ndim)
+    op = Op(
+        name="normalize_channels" + "_softmax" * options.softmax,
+        options=options,
+        ins=(axes,),
+        outs=(axes,),
+        independent=axes[:axis] + axes[axis + 1 :],
+        batch=None,
+        reference=reference.normalize,
+        forward=cuda.normalize,
+        backward=cuda.normalize,
+    )
+    return dispatch.run(op, implementation, x)[0]

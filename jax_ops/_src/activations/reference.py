@@ -1,0 +1,94 @@
+"""The activations in plain `jnp`. All arithmetic is in float32 or more."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ops._src.activations import formulas
+from jax_ops._src.core import checks
+from jax_ops._src.core.fusion import materialize
+from jax_ops._src.core.op import Arrays
+
+if TYPE_CHECKING:
+    from jax_ops._src.activations.op import Activation, Normalization
+
+
+EPSILON = 1e-4
+SHRINK = 2.0**-32  # Keeps the sum of any finite row finite.
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _apply(name: str, dtype: str, x: jax.Array) -> jax.Array:
+    return formulas.value(name, dtype, x)
+
+
+@_apply.defjvp
+def _apply_jvp(name: str, dtype: str, args: Arrays, tangents: Arrays) -> tuple:
+    return _apply(name, dtype, *args), formulas.slope(name, dtype, *args) * tangents[0]
+
+
+def elementwise(options: Activation, a: jax.Array, b: jax.Array | None = None) -> Arrays:
+    if options.axis is not None:
+        a, b = jnp.split(a, 2, options.axis)
+    real = checks.compute_dtype(a)
+    y = _apply(options.name, a.dtype.name, a.astype(real))
+    return ((y if b is None else y * b.astype(real)).astype(a.dtype),)
+
+
+def scale_bias(options: Activation, x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
+    others = [axis for axis in range(x.ndim) if axis != options.axis]
+    z = x.astype(scale.dtype) * jnp.expand_dims(scale, others) + jnp.expand_dims(bias, others)
+    return (_apply(options.name, x.dtype.name, z).astype(x.dtype),)
+
+
+def _relu_shares(options: Normalization, x: jax.Array) -> jax.Array:
+    positive = jnp.where(x <= 0, 0, x)
+    top = lax.stop_gradient(positive).max(options.axis, keepdims=True)
+    unit = jnp.where(top > 1 / SHRINK, SHRINK**2, jnp.ones_like(top))
+    return _shares(positive * unit, EPSILON * unit, options.axis)
+
+
+def _exp_shares(options: Normalization, x: jax.Array) -> jax.Array:
+    """Without subtract_max, both sides of the quotient are divided by `exp(max(top, 0))`."""
+    top = x.max(options.axis, keepdims=True)
+    if options.subtract_max:
+        return _shares(jnp.exp(x - jnp.where(top == -jnp.inf, 0, top)), EPSILON, options.axis)
+    top = jnp.maximum(lax.stop_gradient(top), 0)
+    return _shares(jnp.exp(x - top), EPSILON * jnp.exp(-top), options.axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _shares(parts: jax.Array, epsilon: jax.Array | float, axis: int) -> jax.Array:
+    return parts / (epsilon + parts.sum(axis, keepdims=True))
+
+
+@_shares.defjvp
+def _shares_jvp(axis: int, args: Arrays, tangents: Arrays) -> tuple:
+    """JAX's own rule would square the divisor, which can overflow. `epsilon` is a constant."""
+    (parts, epsilon), change, y = args, tangents[0], _shares(*args, axis)
+    inverse = 1 / (epsilon + parts.sum(axis, keepdims=True))
+    return y, change * inverse - y * (change * inverse).sum(axis, keepdims=True)
+
+
+def _exact(options: Normalization, x: jax.Array) -> jax.Array:
+    return (_exp_shares if options.softmax else _relu_shares)(options, x)
+
+
+_darknet = jax.custom_jvp(_exact, nondiff_argnums=(0,))
+
+
+@_darknet.defjvp
+def _darknet_jvp(options: Normalization, args: Arrays, tangents: Arrays) -> tuple:
+    y = _darknet(options, *args)
+    return y, tangents[0] * (y * (1 - y) if options.softmax else jnp.where(y <= 0, 1, y))
+
+
+def normalize(options: Normalization, x: jax.Array) -> Arrays:
+    function = _darknet if options.darknet else _exact
+    x = materialize(x) if options.softmax else x
+    return (function(options, x.astype(checks.compute_dtype(x))).astype(x.dtype),)

@@ -1,0 +1,43 @@
+"""Which form computes a pass under `implementation=None`. docs/conv.md states it in words.
+
+It was fitted on the timings of benchmarks/forms.py. Where they show no clear gain it stays direct,
+so that `conv` does not lose to `lax`.
+"""
+
+from jax_ops._src.conv import forms
+from jax_ops._src.conv.passes import IMAGE, Pass
+from jax_ops._src.core import checks
+
+SMALL = 2**22  # With fewer values in the image, a second kernel's launch would undo any gain.
+THIN = 32  # cuDNN is slow on an image with fewer channels.
+WIDE = 128  # A folded pixel with so many channels is enough for cuDNN to write at full speed.
+DEEP = 256  # With so many features, a plain matrix product is faster than cuDNN's.
+
+
+def choose(p: Pass) -> str:
+    image, window, names = p.arrays.image, p.window, forms.applicable(p)
+    rank, channels = len(window.size), image.shape[-1]
+    if not isinstance(image.size, int):
+        return "direct"
+    if max(image.size, p.arrays.features.size) > checks.INT32_MAX:
+        return "columns"  # It goes in chunks, where cuDNN's indices might not reach.
+    if image.size < SMALL or not forms.is_plainly_strided(p):
+        return "direct"
+    outputs, patch = p.arrays.features.shape[-1], window.taps * channels
+    # The columns that col2im sums are in float32.
+    few_columns = patch * (2 if p.wanted == IMAGE else 1) <= outputs
+    shuffled = "blocks" if window.overlaps and not few_columns else "columns"
+    if rank == 3:  # XLA transposes the arrays of a direct 3-D convolution.
+        if "as_2d" in names and p.wanted != IMAGE and channels % THIN == outputs % THIN == 0:
+            return "as_2d"
+        return "direct" if window.overlaps and channels >= THIN else shuffled
+    if p.wanted == IMAGE:
+        gains = channels < THIN or (rank == 2 and not window.overlaps)
+        folds = window.stride[-1] * channels >= WIDE
+    else:
+        odd = channels < THIN and channels % 8 != 0  # cuDNN pads them, in a pass of its own.
+        gains = channels <= 8 or (odd and (max(window.stride) > 2 or not window.overlaps))
+        folds = not window.overlaps and outputs < DEEP
+    if not gains:
+        return "direct"
+    return "folded" if (folds or rank == 1) and "folded" in names else shuffled

@@ -1,0 +1,1 @@
+"""The op mechanism. It knows no op."""

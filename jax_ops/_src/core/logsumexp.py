@@ -1,0 +1,39 @@
+"""The steps of a stable softmax in plain `jnp`, for the references of several ops.
+
+`names` are the mesh axes that the classes are split over, if any.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ops._src.core.op import Axes
+
+
+def row_sum(x: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
+    own = x.sum(axis, keepdims=True)
+    return lax.psum(own, names) if names else own
+
+
+def subtract_max(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, jax.Array]:
+    """`x` less each row's maximum, and that maximum."""
+    row_max = lax.stop_gradient(x).max(axis, keepdims=True)
+    row_max = lax.pmax(row_max, names) if names else row_max
+    return x - jnp.where(row_max == -jnp.inf, 0, row_max), row_max
+
+
+def log_sum_exp(shifted: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
+    """`log(sum(exp(shifted)))`, or 0 if all are masked.
+
+    The largest class's 1 stays out of the sum, where it would round the small terms away.
+    """
+    largest = (shifted == 0).astype(shifted.dtype)
+    ties = jnp.maximum(row_sum(largest, axis, names) - 1, 0)
+    return jnp.log1p(row_sum(jnp.exp(shifted) - largest, axis, names) + ties)
+
+
+def freeze(x: jax.Array, where: Any) -> jax.Array:
+    """Stops the gradient in places. Unlike a product with 0, this also stops a NaN."""
+    return jnp.where(where, lax.stop_gradient(x), x)

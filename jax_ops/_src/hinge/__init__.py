@@ -1,0 +1,1 @@
+"""Hinge trees and ferns."""

@@ -1,0 +1,165 @@
+"""Making the parameters of hinge trees, and repairing their thresholds."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ops._src.core import checks, layers, windows
+from jax_ops._src.hinge.trees import Tree, check_nodes
+
+
+def uniform_thresholds(
+    key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """The default initialiser of thresholds: uniform on (-3, 3)."""
+    return jax.random.uniform(key, shape, dtype, -3, 3)
+
+
+standard_normal = jax.nn.initializers.normal(1.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The shapes of a forest's or a convolution's parameters."""
+
+    thresholds: tuple[int, ...]
+    weights: tuple[int, ...]
+    features: int  # How many values the ordinals choose from.
+
+    @classmethod
+    def of(
+        cls,
+        in_features: int,
+        out_features: int,
+        depth: int,
+        kind: str,
+        extra: int | Sequence[int],
+        kernel_size: Sequence[int] | None = None,
+        groups: int = 1,
+        names: layers.Counts = layers.NNX,
+    ) -> "Shapes":
+        tree = Tree.of_depth(kind, depth)
+        if kernel_size is None and groups != 1:
+            raise ValueError(f"{names.groups} must be 1 without a kernel_size, got {groups}")
+        features, outputs, groups = names.check(in_features, out_features, groups, least=0)
+        trees: tuple[int, ...] = (outputs,)
+        if kernel_size is not None:
+            if not isinstance(kernel_size, Sequence):
+                raise TypeError(
+                    f"kernel_size must be a tuple with one size an axis, got {kernel_size!r}"
+                )
+            if not 1 <= len(kernel_size) <= windows.MAX_RANK:
+                raise ValueError(f"kernel_size must have 1 to 3 axes, got {kernel_size!r}")
+            trees += (features // groups,)
+            features = math.prod(windows.per_axis("kernel_size", kernel_size, len(kernel_size)))
+            checks.integer("the product of kernel_size", features, 1)
+        sizes = extra if isinstance(extra, Sequence) else (extra,)
+        leaf = tuple(checks.integer("extra", size, 0) for size in sizes)
+        return cls((*trees, tree.nodes), (*trees, tree.leaves, *leaf), features)
+
+    def ordinals(self, key: jax.Array, order: str) -> jax.Array:
+        if checks.choice("ordinals", order, ("random", "sequential")) == "random":
+            return jax.random.randint(key, self.thresholds, 0, self.features, jnp.int32)
+        nodes = jnp.arange(self.thresholds[-1], dtype=jnp.int32)
+        return jnp.broadcast_to(nodes % self.features, self.thresholds)
+
+
+def init(
+    key: jax.Array,
+    in_features: int,
+    out_features: int,
+    depth: int,
+    *,
+    kernel_size: Sequence[int] | None = None,
+    kind: str = "tree",
+    groups: int = 1,
+    extra: Sequence[int] = (),
+    ordinals: str = "random",
+    dtype: DTypeLike = jnp.float32,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Draws `(thresholds, ordinals, weights)` for `hinge_forest` or `hinge_conv`.
+
+    Thresholds are uniform on (-3, 3), which suits standardised inputs. Weights are standard normal.
+
+    Args:
+      key: A random key.
+      in_features: The channels of the input.
+      out_features: The channels of the result.
+      depth: The number of decisions on a path.
+      kernel_size: A tuple with the window's size along each axis, or None for a forest.
+      kind: `"tree"` or `"fern"`.
+      groups: The groups of a convolution.
+      extra: The shape of the value in a leaf.
+      ordinals: `"random"`, or `"sequential"` for the node's index modulo the number of features.
+      dtype: The dtype of thresholds and weights. Ordinals are int32.
+
+    Example:
+      >>> import jax, jax_ops
+      >>> [a.shape for a in jax_ops.hinge.init(jax.random.key(0), 64, 5, depth=3, extra=(10,))]
+      [(5, 7), (5, 7), (5, 8, 10)]
+    """
+    names = layers.Counts(groups="groups")
+    shapes = Shapes.of(in_features, out_features, depth, kind, extra, kernel_size, groups, names)
+    dtype = checks.float_dtype("dtype", dtype)
+    keys = jax.random.split(key, 3)
+    return (
+        uniform_thresholds(keys[0], shapes.thresholds, dtype),
+        shapes.ordinals(keys[1], ordinals),
+        standard_normal(keys[2], shapes.weights, dtype),
+    )
+
+
+def fix_thresholds(thresholds: ArrayLike, ordinals: ArrayLike) -> jax.Array:
+    """Moves thresholds so that every leaf of a tree can be reached. Ferns are not supported.
+
+    The ancestors of a node that test the same feature confine it to an interval. A threshold that
+    is not strictly inside moves to the interval's middle, or beyond its one finite end by that
+    end's magnitude, and at least by 1. All other thresholds stay. An interval that holds no number
+    of the dtype cannot be split.
+
+    Args:
+      thresholds: `(..., 2**depth - 1)`, of a forest or a convolution.
+      ordinals: Integers in the same shape.
+
+    Example:
+      The left child only sees values up to 0, so it cannot split them at 2.
+
+      >>> import jax.numpy as jnp, jax_ops
+      >>> print(jax_ops.hinge.fix_thresholds(jnp.array([0.0, 2.0, 2.0]), jnp.array([0, 0, 0])))
+      [ 0. -1.  2.]
+    """
+    thresholds, ordinals, _ = check_nodes(thresholds, ordinals, "tree", None)
+    return _fix(thresholds, ordinals)
+
+
+@jax.jit
+def _fix(thresholds: jax.Array, ordinals: jax.Array) -> jax.Array:
+    fixed: list[jax.Array] = []
+    largest = jnp.finfo(thresholds.dtype).max
+
+    def level_of(array: jax.Array, level: int) -> jax.Array:
+        return array[..., 2**level - 1 : 2 ** (level + 1) - 1]
+
+    for level in range(thresholds.shape[-1].bit_length()):
+        own = level_of(thresholds, level)
+        low, high = jnp.full_like(own, -jnp.inf), jnp.full_like(own, jnp.inf)
+        for above, bounds in enumerate(fixed):
+            below = 2 ** (level - above)  # The nodes of this level under each ancestor.
+            bound = jnp.repeat(bounds, below, -1)
+            same = jnp.repeat(level_of(ordinals, above), below, -1) == level_of(ordinals, level)
+            right = jnp.broadcast_to(jnp.arange(2**level) % below >= below // 2, same.shape)
+            low = jnp.where(same & right, jnp.fmax(low, bound), low)
+            high = jnp.where(same & ~right, jnp.fmin(high, bound), high)
+        # Without its infinite ends, whose sums would be NaN.
+        ends = jnp.isfinite(low), jnp.isfinite(high)
+        a, b = jnp.where(ends[0], low, 0), jnp.where(ends[1], high, 0)
+        inside = jnp.select(
+            [ends[0] & ends[1], *ends],
+            [a / 2 + b / 2, a + jnp.maximum(abs(a), 1), b - jnp.maximum(abs(b), 1)],
+        )
+        fixed.append(jnp.where((own <= low) | (own >= high), inside.clip(-largest, largest), own))
+    return jnp.concatenate(fixed, -1)

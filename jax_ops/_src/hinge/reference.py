@@ -1,0 +1,185 @@
+"""The hinge ops in plain `jnp`.
+
+A walk only yields integers, so it stays outside differentiation. What remains is three gathers and
+a product. A convolution adds up one input channel at a time and walks again in the backward pass,
+so that its memory is a few times that of its result.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ops._src.core import checks
+from jax_ops._src.hinge.trees import Tree
+
+if TYPE_CHECKING:
+    from jax_ops._src.hinge.op import Options
+
+
+class Path(NamedTuple):
+    leaf: jax.Array
+    node: jax.Array  # The one with the least margin.
+    sound: jax.Array  # No margin on the path is NaN.
+
+
+def take(array: jax.Array, index: jax.Array) -> jax.Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def disarm(
+    thresholds: jax.Array, ordinals: jax.Array, features: int
+) -> tuple[jax.Array, jax.Array]:
+    """Gives each node with a bad ordinal a NaN threshold and the ordinal 0."""
+    sound = (ordinals >= 0) & (ordinals < features)
+    return checks.nan_where(~sound, thresholds), jnp.where(sound, ordinals, 0)
+
+
+def walk(tree: Tree, margin: Callable[[jax.Array], jax.Array]) -> Path:
+    """Walks many trees at once, given their margins at an array of nodes."""
+
+    def step(state: tuple[jax.Array, ...], level: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
+        node, leaf, hinge, least = state
+        m = lax.stop_gradient(margin(level if tree.fern else node))
+        hinge = jnp.where(jnp.abs(m) < least, level if tree.fern else node, hinge)
+        bit = (m > 0).astype(jnp.int32)
+        return (
+            2 * node + 1 + bit,
+            leaf + (bit << level),
+            hinge,
+            jnp.minimum(least, jnp.abs(m)),
+        ), None
+
+    m = lax.stop_gradient(margin(jnp.int32(0)))
+    bit = (m > 0).astype(jnp.int32)
+    state: tuple[jax.Array, ...] = 1 + bit, bit, jnp.zeros_like(bit), jnp.abs(m)
+    (_, leaf, hinge, least), _ = lax.scan(step, state, jnp.arange(1, tree.depth, dtype=jnp.int32))
+    return Path(leaf, hinge, ~jnp.isnan(least))
+
+
+def margins(
+    values: jax.Array, start: jax.Array | int, thresholds: jax.Array, offsets: jax.Array
+) -> Callable[[jax.Array], jax.Array]:
+    """The margins of trees whose node `n` compares `values[start + offsets[..., n]]`."""
+    trees, nodes = thresholds.shape[:-1], thresholds.shape[-1]
+    first = (jnp.arange(math.prod(trees), dtype=jnp.int32) * nodes).reshape(trees)
+
+    def margin(node: jax.Array) -> jax.Array:
+        feature = take(values, start + take(offsets.ravel(), first + node))
+        # With the sign outside the gather, its gradient would be a scatter that subtracts. On a GPU
+        # XLA makes that a compare-and-swap loop, which is hundreds of times slower.
+        return feature + take(-thresholds.ravel(), first + node)
+
+    return margin
+
+
+def _evaluate(
+    tree: Tree,
+    values: jax.Array,
+    start: jax.Array | int,
+    thresholds: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
+    """One example's trees. `weights` has one row for each leaf of each tree."""
+    margin = margins(values, start, thresholds, offsets)
+    path = walk(tree, margin)
+    trees = thresholds.shape[:-1]
+    first = (jnp.arange(math.prod(trees), dtype=jnp.int32) * tree.leaves).reshape(trees)
+    # Masking both factors keeps NaN out of the gradients.
+    sound = path.sound[..., None]
+    m = jnp.where(sound, margin(path.node)[..., None], 0)
+    leaf = jnp.where(sound, take(weights, first + path.leaf), 0)
+    size = jnp.where(m > 0, m, jnp.where(m < 0, -m, 0))
+    return jnp.where(sound, leaf * size, jnp.nan)
+
+
+def _rows(weights: jax.Array) -> jax.Array:
+    return weights.reshape(math.prod(weights.shape[:2]), math.prod(weights.shape[2:]))
+
+
+def over_pixels(function: Callable[[jax.Array], jax.Array], x: jax.Array, last: bool) -> jax.Array:
+    """Maps a function of the channel vector over `x`. Its first axis replaces the channels."""
+    for _ in range(x.ndim - 1):
+        function = jax.vmap(function)
+    if last:
+        return function(x)
+    return jnp.moveaxis(function(jnp.moveaxis(x, 1, -1)), x.ndim - 1, 1)
+
+
+def forest(
+    options: Options, x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, weights: jax.Array
+) -> tuple[jax.Array]:
+    real, last = checks.compute_dtype(x, thresholds, weights), options.channels_last
+    thresholds, ordinals = disarm(thresholds.astype(real), ordinals, x.shape[-1 if last else 1])
+    extra = weights.shape[2:]
+    rows = _rows(weights.astype(real))
+    y = over_pixels(
+        lambda f: _evaluate(options.tree, f, 0, thresholds, ordinals, rows), x.astype(real), last
+    )
+    return (y.reshape(*y.shape[:-1], *extra).astype(x.dtype),)
+
+
+def _grid(counts: Sequence[int], steps: Sequence[int], dtype: np.dtype) -> jax.Array:
+    """The flat offsets of the points of a regular grid."""
+    axes = (
+        jnp.arange(n, dtype=dtype) * (0 if n == 1 else step)
+        for n, step in zip(counts, steps, strict=True)
+    )
+    return functools.reduce(lambda a, b: a[..., None] + jnp.expand_dims(b, range(a.ndim)), axes)
+
+
+def conv(
+    options: Options, x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, weights: jax.Array
+) -> tuple[jax.Array]:
+    window, real, dtype = options.window, checks.compute_dtype(x, thresholds, weights), x.dtype
+    assert window is not None
+    if options.channels_last:
+        x = jnp.moveaxis(x, -1, 1)
+    images, channels, *spatial = x.shape
+    outputs, fan_in, _, *extra = weights.shape
+    fans, padded, out = channels // fan_in, window.padded(spatial), window.output(spatial)
+
+    plane = math.prod(padded)
+    index = np.dtype("int64" if checks.exceeds(fans * plane, checks.INT32_MAX) else "int32")
+    if jax.dtypes.canonicalize_dtype(index) != index:
+        raise ValueError(
+            f"x needs jax_enable_x64 for the reference: its padded planes of shape {padded} in "
+            f"{fans} groups hold 2**31 elements or more"
+        )
+    pitches = [math.prod(padded[axis + 1 :]) for axis in range(len(padded))]
+    taps = _grid(window.size, list(map(operator.mul, pitches, window.dilation)), index).ravel()
+    corners = _grid(out, list(map(operator.mul, pitches, window.stride)), index)
+    everywhere = functools.partial(jnp.expand_dims, axis=range(1, len(out) + 1))
+    start = (
+        everywhere(jnp.arange(outputs, dtype=index) // (outputs // fans) * plane) + corners[None]
+    )
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def channel(
+        planes: jax.Array, thresholds: jax.Array, ordinals: jax.Array, weights: jax.Array
+    ) -> jax.Array:
+        planes = jnp.pad(planes.astype(real), ((0, 0), (0, 0), *window.padding))
+        thresholds, ordinals = disarm(thresholds.astype(real), ordinals, window.taps)
+        rows = _rows(weights.astype(real))
+        nodes = everywhere(thresholds), everywhere(take(taps, ordinals))
+        return jax.vmap(lambda v: _evaluate(options.tree, v.ravel(), start, *nodes, rows))(planes)
+
+    y, _ = lax.scan(
+        lambda total, arrays: (total + channel(*arrays), None),
+        jnp.zeros_like(x, real, shape=(images, outputs, *out, math.prod(extra))),
+        (
+            jnp.moveaxis(x.reshape(images, fans, fan_in, *spatial), 2, 0),
+            *(array.swapaxes(0, 1) for array in (thresholds, ordinals, weights)),
+        ),
+    )
+    y = y.reshape(images, outputs, *out, *extra).astype(dtype)
+    return (jnp.moveaxis(y, 1, len(out) + 1) if options.channels_last else y,)

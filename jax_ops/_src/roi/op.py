@@ -1,0 +1,165 @@
+"""Region pooling as one op, which pools spans of samples, and the two ways from boxes to it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ops._src.core import checks, dispatch, sharding
+from jax_ops._src.core.dispatch import Implementation
+from jax_ops._src.core.op import Op
+from jax_ops._src.core.windows import (
+    in_layout,
+)
+from jax_ops._src.roi import cuda, geometry, reference
+from jax_ops._src.roi.geometry import Channels
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The op takes the maps, then the spans and the sources of geometry.py.
+
+    Attributes:
+      name: That of the public function, for errors.
+      batched: The boxes have an axis of images, and their sources' image index is not read.
+      sample_limit: No span has more samples.
+    """
+
+    name: str
+    bins: tuple[int, int]
+    max: bool
+    mapping: Channels
+    channels_last: bool
+    deterministic: bool
+    batched: bool = True
+    sample_limit: int = 0
+
+    def size(self, features: jax.Array) -> tuple[int, int]:
+        """The height and width of a map, whatever axes come before its images."""
+        height, width = features.shape[-3:-1] if self.channels_last else features.shape[-2:]
+        return height, width
+
+    def channels(self, features: jax.Array) -> int:
+        return features.shape[-1 if self.channels_last else -3]
+
+    def outputs(self, features: jax.Array) -> int:
+        return self.channels(features) // (math.prod(self.bins) if self.mapping else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The static geometry of torchvision's ops."""
+
+    scales: tuple[float, ...]
+    ratio: int
+    aligned: bool
+    canonical: tuple[float, float] = (224, 4)
+
+
+# The checkpoints keep the boxes for the backward pass, and not their larger spans.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.checkpoint, static_argnums=(0, 1), prevent_cse=False)
+def light_head(
+    options: Options, implementation: Implementation, features: jax.Array, rois: jax.Array
+) -> jax.Array:
+    rois = _as_constants(rois, features)
+    down, across = (
+        geometry.light_head_extent(rois[..., axis], rois[..., axis + 2], options.bins[axis], size)
+        for axis, size in enumerate(options.size(features))
+    )
+    padding = (rois[..., 2] <= 0) | (rois[..., 3] <= 0)
+    spans = geometry.spans(options, down, across, padding, ~jnp.isfinite(rois).all(-1))
+    zeros = jnp.zeros_like(padding, jnp.int32)
+    return _pool(options, implementation, [features], spans, zeros, zeros)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.checkpoint, static_argnums=(0, 1, 2), prevent_cse=False)
+def align(
+    options: Options,
+    rule: Rule,
+    implementation: Implementation,
+    maps: Sequence[jax.Array],
+    boxes: jax.Array,
+    valid: jax.Array | None,
+    level: jax.Array | None,
+) -> jax.Array:
+    boxes = _as_constants(boxes, maps[0])
+    corners, each = boxes[..., -4:], boxes[..., 0]
+    bad, image = ~jnp.isfinite(corners).all(-1), jnp.zeros_like(each, jnp.int32)
+    padding = jnp.zeros_like(bad) if valid is None else ~sharding.like(valid, each)
+    if not options.batched:
+        index = jnp.trunc(each)
+        known = (index >= 0) & (index < jnp.asarray(maps[0].shape[0]).astype(index.dtype))
+        padding, bad = padding | (index == -1), bad | ~known
+        image = jnp.where(known, index, 0).astype(jnp.int32)
+    if level is None:
+        exponents = [round(-math.log2(max(scale, 1e-30))) for scale in rule.scales]
+        level = geometry.default_levels(corners, exponents, *rule.canonical)
+    level = sharding.like(level, each)
+    bad |= (level < 0) | (level >= len(maps))
+    level = jnp.clip(level, 0, len(maps) - 1)
+
+    def of_level(values: Sequence[float]) -> Any:
+        return lax.select_n(level, *(jnp.full_like(each, value) for value in values))
+
+    down, across = (
+        geometry.torchvision_extent(
+            corners[..., 1 - axis],
+            corners[..., 3 - axis],
+            options.bins[axis],
+            of_level([options.size(m)[axis] for m in maps]),
+            of_level(rule.scales),
+            rule.ratio,
+            rule.aligned,
+        )
+        for axis in range(2)
+    )
+    spans = geometry.spans(options, down, across, padding, bad)
+    return _pool(options, implementation, maps, spans, image, level)
+
+
+def _as_constants(boxes: jax.Array, features: jax.Array) -> jax.Array:
+    """The boxes, without a gradient and in the dtype of their arithmetic."""
+    if (found := sharding.of(boxes)) is not None:  # A box's numbers belong together.
+        boxes = jax.reshard(boxes, found.update(spec=jax.P(*found.spec[:-1], None)))
+    return lax.stop_gradient(boxes).astype(checks.compute_dtype(boxes, features))
+
+
+def _pool(
+    options: Options,
+    implementation: str | None,
+    maps: Sequence[jax.Array],
+    spans: jax.Array,
+    image: jax.Array,
+    level: jax.Array,
+) -> jax.Array:
+    layout = functools.partial(in_layout, channels_last=options.channels_last)
+    # In a flat list a box may point at any image, so every device needs them all.
+    boxes = ("image", "box") if options.batched else ("box",)
+    outputs = "output" if options.mapping else "channel"
+    op = Op(
+        name=options.name,
+        options=options,
+        ins=(
+            *(layout(("image",), (f"y{i}", f"x{i}"), "channel") for i in range(len(maps))),
+            (*boxes, "span", "field"),
+            (*boxes, "pair"),
+        ),
+        outs=(layout(boxes, ("row", "column"), outputs),),
+        independent=boxes if options.mapping else (*boxes, "channel"),
+        batch=boxes[0],
+        reference=reference.pool,
+        forward=cuda.forward,
+        backward=cuda.backward,
+    )
+    spans = spans.astype(checks.compute_dtype(maps[0]))
+    # Not `stack`, which fails on an explicit mesh when `vmap` maps only one of the two.
+    first = jnp.expand_dims(jnp.arange(2) == 0, range(image.ndim))
+    sources = jnp.where(first, image[..., None], level[..., None])
+    return dispatch.run(op, implementation, *maps, spans, sources)[0]

@@ -1,0 +1,15 @@
+"""Hinge trees and ferns: the ops, their parameters, and statistics of a forest on data."""
+
+from jax_ops._src.hinge.api import hinge_conv, hinge_forest
+from jax_ops._src.hinge.parameters import fix_thresholds, init
+from jax_ops._src.hinge.statistics import leaf_map, median_thresholds, reachability
+
+__all__ = [
+    "fix_thresholds",
+    "hinge_conv",
+    "hinge_forest",
+    "init",
+    "leaf_map",
+    "median_thresholds",
+    "reachability",
+]

@@ -1,5 +1,0 @@
-"""Region pooling."""
-
-from jax_ops.roi.ops import light_head_roi_align, multiscale_roi_align, ps_roi_align, roi_align
-
-__all__ = ["light_head_roi_align", "multiscale_roi_align", "ps_roi_align", "roi_align"]

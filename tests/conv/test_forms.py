@@ -1,0 +1,139 @@
+"""The GPU's forms of a convolution. Without a GPU, references stand in for the patch kernels."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_ops
+from jax_ops._src.conv import chunks, cuda, forms, reference, rule
+from jax_ops._src.conv.op import Options
+from jax_ops._src.conv.passes import Operands, Pass
+from jax_ops._src.core.windows import Window
+from jax_ops._src.im2col import cuda as patch_calls
+from jax_ops._src.im2col import reference as patch_reference
+from jax_ops._src.im2col.op import Patches
+from tests.helpers import assert_close, lowered_text, normal, with_gradients
+from tests.oracles import patches as oracle
+
+
+@pytest.fixture(params=["references", pytest.param("kernels", marks=pytest.mark.gpu)])
+def patch_ops(request, monkeypatch):
+    for name in ("im2col", "col2im") if request.param == "references" else ():
+        function = getattr(patch_reference, name)
+        monkeypatch.setattr(patch_calls, name, lambda *args, f=function: f(*args)[0])
+
+
+def check_passes(names, image, size, stride, padding, dilation=1, groups=1):
+    window = Window.over(image, size, stride, padding, dilation)
+    arrays = Operands(
+        normal(0, (3, *image, 2 * groups)),
+        normal(1, (*window.size, 2, 3 * groups)),
+        normal(2, (3, *window.output(image), 3 * groups)),
+    )
+    problems = [Pass(arrays, place, window, groups, lax.Precision.HIGHEST) for place in range(3)]
+    options = {"stride": window.stride, "padding": window.padding, "dilation": window.dilation}
+    y, gradients = oracle.conv(*arrays[:2], cotangent=arrays.features, groups=groups, **options)
+    for name in names or forms.applicable(problems[0]):
+
+        def run(arrays, name=name):
+            return [forms.FORMS[name](dataclasses.replace(p, arrays=arrays)) for p in problems]
+
+        assert_close(jax.jit(run)(arrays), (*gradients, y))
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        ((8, 6), 4, 2, 1),
+        ((12,), 7, 3, ((5, 0),)),
+        ((16,), 3, 4, ((0, 6),)),
+        ((7, 9), (5, 2), (2, 3), ((3, 1), (0, 0))),
+        ((4, 5, 4), 2, 2, 0),
+        ((3, 5, 6), 3, (1, 2, 3), (1, 1, 0)),
+        ((7, 6), 2, 2, 1, 2, 2),
+        ((3, 2), 1, 1, 0),
+    ],
+    ids=str,
+)
+def test_every_form_gives_the_same(patch_ops, geometry):
+    check_passes(None, *geometry)
+
+
+@pytest.mark.parametrize("limit", [5000, 600, 1])
+@pytest.mark.parametrize(
+    "geometry", [((7, 6), 3, 2, 1, (1, 2), 2), ((9, 8), 2, (2, 3), 1)], ids=str
+)
+def test_chunks(patch_ops, monkeypatch, limit, geometry):
+    monkeypatch.setattr(chunks, "COLUMN_BYTES", limit)
+    check_passes(["columns"], *geometry)
+
+
+@pytest.mark.parametrize("shape", [(4096, 64, 64, 64), (1, 256, 256, 256, 16), (1, 2, 2**24, 16)])
+@pytest.mark.parametrize("name", ["conv", "conv_transpose"])
+def test_columns_stay_within_their_bound(name, shape, as_if_built):
+    x = jax.ShapeDtypeStruct(shape, "float32")
+    kernel = jax.ShapeDtypeStruct(((3,) * (len(shape) - 2)) + shape[-1:] * 2, "float32")
+    op = functools.partial(getattr(jax_ops, name), padding=1, implementation="cuda")
+    lines = lowered_text(with_gradients(op), x, x, kernel).splitlines()
+    calls = [line.rpartition(" : ")[2] for line in lines if "@jax_ops_" in line]
+    tensors = [
+        part.partition("xf32")[0] for call in calls for part in call.independent("tensor<")[1:]
+    ]
+    largest = max(np.prod([int(n) for n in tensor.split("x")]) for tensor in tensors)
+    assert chunks.COLUMN_BYTES / 4 < 4 * largest <= chunks.COLUMN_BYTES
+
+
+@pytest.mark.parametrize(("size", "channels", "cut"), [(2, 64, False), (4, 16, True)])
+def test_columns_count_as_float32_only_if_they_are_summed(size, channels, cut, as_if_built):
+    x = jax.ShapeDtypeStruct((2, 512, 512, 32), "bfloat16")  # Its columns hold 2**27 values.
+    kernel = jax.ShapeDtypeStruct((size, size, channels, 32), "bfloat16")
+    op = functools.partial(jax_ops.conv_transpose, stride=2, implementation="cuda")
+    assert ("stablehlo.while" in lowered_text(op, x, kernel)) == cut
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("lengths", [(3, 1), (1, 3)])
+def test_vmap_groups_become_groups_of_the_convolution(patch_ops, transposed, last, lengths):
+    patches = Patches(Window.over((5, 4), 2, 2, 1, 1), (5, 4), last)
+    options = Options(patches, 2, lax.Precision.HIGHEST, transposed, "columns")
+    shapes = [patches.shape(2, (5, 4), 4), patches.shape(2, patches.positions, 6)]
+    x_shape, y_shape = shapes[:: -1 if transposed else 1]
+    x, cotangent = normal(0, (lengths[0], *x_shape)), normal(1, (3, *y_shape))
+    kernel = normal(2, (lengths[1], *((2, 2, 2, 6) if last else (6, 2, 2, 2))))
+
+    def mapped(*arrays):
+        arrays = (jax.numpy.broadcast_to(a, (3, *a.shape[1:])) for a in arrays)
+        return jax.vmap(functools.partial(reference.convolve, options))(*arrays)[0]
+
+    def both(x, kernel):
+        y = cuda.forward(options, (3,), x, kernel)
+        return y, cuda.backward(options, lengths, x, kernel, cotangent)
+
+    assert_close(jax.jit(both)(x, kernel), jax.jit(with_gradients(mapped))(cotangent, x, kernel))
+
+
+@pytest.mark.parametrize(
+    ("image", "size", "stride", "outputs", "expected"),
+    [
+        ((1, 32, 32, 3), 4, 2, 64, "direct direct direct"),
+        ((2**21, 32, 32, 3), 3, 1, 64, "columns columns columns"),
+        ((128, 32, 32, 128), 4, 2, 256, "direct direct direct"),
+        ((128, 128, 128, 3), 4, 2, 64, "blocks columns columns"),
+        ((8, 512, 512, 21), 16, 8, 21, "folded blocks blocks"),
+        ((128, 224, 224, 3), 16, 16, 64, "columns folded folded"),
+        ((2, 96, 96, 96, 32), 2, 2, 64, "columns as_2d as_2d"),
+        ((2, 96, 96, 96, 32), 3, 1, 64, "direct direct direct"),
+    ],
+)
+def test_the_rule(image, size, stride, outputs, expected):
+    window = Window.over(image[1:-1], size, stride, "SAME", 1)
+    features = (image[0], *window.output(image[1:-1]), outputs)
+    shapes = image, (*window.size, image[-1], outputs), features
+    arrays = Operands(*(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))
+    chosen = [rule.choose(Pass(arrays, place, window, 1, None)) for place in range(3)]
+    assert chosen == expected.split()

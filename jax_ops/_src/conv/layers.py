@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from jax_ops._src.conv.api import conv, conv_transpose
+from jax_ops._src.conv.upsampling import Upsampling
 from jax_ops._src.core import checks, layers, windows
 from jax_ops._src.core.dispatch import Implementation
-from jax_ops.patches.geometry import Upsampling
 
 
 def full_kernel_shape(

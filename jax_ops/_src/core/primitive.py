@@ -269,8 +269,8 @@ def _batch_tangent(
             return sharding.on_explicit_mesh(call, call.reference, *args)
 
         reference = functools.partial(_tangent, call=call, wanted=wanted, types=types)
-        reference = dataclasses.replace(_with_tangents(call, wanted), reference=reference)
-        return _batch_with(run, reference, args, dims)
+        forward_mode = dataclasses.replace(_with_tangents(call, wanted), reference=reference)
+        return _batch_with(run, forward_mode, args, dims)
 
     # A `vmap` over a `custom_jvp` comes here in reverse mode too, so the kernel stays in reach.
     fronted = _fronted(args, dims)

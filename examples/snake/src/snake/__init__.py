@@ -2,6 +2,7 @@
 
 import ctypes
 from pathlib import Path
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +69,11 @@ _op = extend.Op(
 
 
 def snake(
-    x: ArrayLike, alpha: ArrayLike, *, epsilon: float = 1e-9, implementation: str | None = None
+    x: ArrayLike,
+    alpha: ArrayLike,
+    *,
+    epsilon: float = 1e-9,
+    implementation: Literal["cuda", "xla"] | None = None,
 ) -> jax.Array:
     """`x + sin(alpha * x)**2 / (alpha + epsilon)`, for `x` of shape `(rows, channels)`."""
     return _op(x, alpha, epsilon=epsilon, implementation=implementation)

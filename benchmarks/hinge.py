@@ -19,6 +19,7 @@ from benchmarks.workload import (
     SHARED_ACCESSES_PER_MS,
     Pair,
     Workload,
+    near,
 )
 
 
@@ -61,19 +62,16 @@ def nearby() -> Iterator[Workload]:
 
 
 def _random(rng: random.Random, index: int) -> Workload:
-    def near(size: int) -> int:
-        return max(round(size * rng.uniform(0.6, 1.4)), 1)
-
     row = ROWS[index % len(ROWS)]
     row = dataclasses.replace(
         row,
         name=f"{row.name}~{index}",
-        batch=near(row.batch),
-        channels=near(row.channels),
-        outputs=near(row.outputs),
-        image=tuple(map(near, row.image)),
+        batch=near(rng, row.batch),
+        channels=near(rng, row.channels),
+        outputs=near(rng, row.outputs),
+        image=tuple(near(rng, n) for n in row.image),
         depth=row.depth + rng.randint(-1, 1),
-        extra=tuple(map(near, row.extra)),
+        extra=tuple(near(rng, n) for n in row.extra),
         target=None,
     )
     return _workload(row, rng.choice((-1, 1)) if row.image else -1)

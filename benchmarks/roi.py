@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_ops
-from benchmarks.workload import COPY_BYTES_PER_MS, OURS, REFERENCE, Pair, Workload
+from benchmarks.workload import COPY_BYTES_PER_MS, OURS, REFERENCE, Pair, Workload, near
 
 BINS = 7
 SIDES = 0.04, 0.5  # The least and the largest side of a box, as fractions of the image.
@@ -78,18 +78,15 @@ def nearby() -> Iterator[Workload]:
 
 
 def _random(rng: random.Random, index: int) -> Workload:
-    def near(size: int) -> int:
-        return max(round(size * rng.uniform(0.6, 1.4)), 1)
-
     row = (LIGHT_HEAD, R_FCN, MASK_RCNN)[index % 3]
     unit = 8 if row is MASK_RCNN else BINS**2
     row = dataclasses.replace(
         row,
         name=f"{row.name}~{index}",
-        images=near(row.images),
-        channels=near(row.channels // unit) * unit,
-        size=(near(row.size[0]), near(row.size[1])),
-        boxes=near(row.boxes),
+        images=near(rng, row.images),
+        channels=near(rng, row.channels // unit) * unit,
+        size=(near(rng, row.size[0]), near(rng, row.size[1])),
+        boxes=near(rng, row.boxes),
         ratio=rng.choice((2, -1)),
         target=None,
     )

@@ -1,6 +1,7 @@
 """What the runner needs to know about a row of the benchmark."""
 
 import dataclasses
+import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,11 @@ QUEUE_SECONDS = 0.03
 
 PASSES = ("forward", "both")
 Pair = tuple[float, float]  # Milliseconds, for each of the passes.
+
+
+def near(rng: random.Random, size: int) -> int:
+    """A random size within 40% of `size`."""
+    return max(round(size * rng.uniform(0.6, 1.4)), 1)
 
 
 @dataclasses.dataclass(frozen=True)

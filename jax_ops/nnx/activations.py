@@ -19,8 +19,8 @@ class ScaleBiasActivation(nnx.Module):
       activation: A name that `jax_ops.activation` takes.
       dtype: The dtype of the result. By default, the promotion of the input and the parameters.
       param_dtype: The dtype of the parameters.
-      scale_init: Its initialiser. By default ones.
-      bias_init: Its initialiser. By default zeros.
+      scale_init: The initialiser of `scale`. By default ones.
+      bias_init: The initialiser of `bias`. By default zeros.
       implementation: As for `jax_ops.scale_bias_activation`.
       rngs: The source of the random keys.
 

@@ -78,8 +78,8 @@ class HingeForest(_HingeLayer):
       extra: The shape of the value in a leaf.
       dtype: The dtype of the result. By default, the promotion of the input and the parameters.
       param_dtype: The dtype of the parameters.
-      thresholds_init: Their initialiser. By default uniform on (-3, 3).
-      weights_init: Their initialiser. By default standard normal.
+      thresholds_init: The initialiser of `thresholds`. By default uniform on (-3, 3).
+      weights_init: The initialiser of `weights`. By default standard normal.
       ordinals: `"random"` or `"sequential"`.
       deterministic: Whether gradients must be bitwise reproducible. None follows `XLA_FLAGS`.
       implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
@@ -135,6 +135,8 @@ class HingeForest(_HingeLayer):
 class HingeConv(_HingeLayer):
     """`jax_ops.hinge_conv` as a layer, with channels last and any number of batch axes.
 
+    Its entries, and the arguments that are not listed here, are those of `HingeForest`.
+
     Args:
       in_features: The channels of the input.
       out_features: The channels of the result.
@@ -143,8 +145,6 @@ class HingeConv(_HingeLayer):
       strides: An int, or one for each axis. So is `kernel_dilation`.
       padding: An int, an int or `(low, high)` pair for each axis, `"SAME"` or `"VALID"`.
       feature_group_count: The number of groups, which divides both channel counts.
-      kind, extra, dtype, param_dtype, thresholds_init, weights_init: As for `HingeForest`.
-      ordinals, deterministic, implementation, rngs: As for `HingeForest`.
     """
 
     def __init__(

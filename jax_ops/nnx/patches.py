@@ -30,15 +30,20 @@ class FullConv(nnx.Module):
       in_features: The channels of the input.
       out_features: The channels of the result.
       kernel_size: The window's size along each of 1 to 3 axes. An int is a 1-D window.
-      strides, padding, output_padding, kernel_dilation, precision, implementation: As for
-        `jax_ops.conv_transpose`.
+      strides: An int, or one for each axis.
+      padding: What is cut off the result, as for `jax_ops.conv_transpose`.
+      output_padding: Lengthens the result at its high end, as there.
+      kernel_dilation: An int, or one for each axis.
       feature_group_count: The number of groups, which divides both channel counts.
       use_bias: Whether there is a bias.
       dtype: That of the products and the result. By default, the promotion of the input and the
         parameters.
       param_dtype: The dtype of the parameters.
-      kernel_init: Its initialiser. By default LeCun normal, over the input channels of a group.
-      bias_init: Its initialiser.
+      precision: That of the products.
+      kernel_init: The kernel's initialiser. By default LeCun normal, over the taps and the input
+        channels of a group.
+      bias_init: The bias's initialiser. By default zeros.
+      implementation: As for `jax_ops.conv_transpose`.
       rngs: The source of the random keys.
 
     Example:

@@ -29,7 +29,8 @@ def activation(x: ArrayLike, name: str, *, implementation: Implementation = None
       name: In any letter case, one of linear, logistic (or sigmoid), loggy, tanh, relu, relu6,
         hardtan, leaky, relie, ramp, lhtan, plse, stair, elu, selu, gelu, swish (or silu) and mish.
         Each is also a function in `jax_ops.activations`, whose docstring has the formula.
-      implementation: `"cuda"`, `"xla"`, or None for the one that makes a network faster.
+      implementation: `"cuda"` or `"xla"`. None means `"xla"`, since XLA then fuses the activation
+        into its neighbours.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -52,8 +53,10 @@ def gated_activation(
     Args:
       x: A pair `(a, b)` of one shape, or an array whose halves along `axis` they are. Unlike in
         `jax.nn.glu`, the first half is the activated one.
-      name, implementation: As for `activation`.
+      name: As for `activation`.
       axis: The axis to split. A pair ignores it.
+      implementation: `"cuda"` or `"xla"`. None takes the kernels for one array, wherever they can
+        run, and the reference for a pair.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -103,8 +106,10 @@ def scale_bias_activation(
       x: `(N, *spatial, C)` or a bare `(C,)`, or with `channel_axis=1` `(N, C, *spatial)`.
       scale: `(C,)`, or None for 1.
       bias: `(C,)`, or None for 0.
+      name: As for `activation`.
       channel_axis: -1 or 1.
-      name, implementation: As for `activation`.
+      implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA can fuse, except for
+        the backward pass of an activation that is not piecewise linear.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -165,10 +170,12 @@ def normalize_channels_softmax(
     """`exp(x - m) / (1e-4 + sum(exp(x - m)))` over the channels. It never overflows.
 
     Args:
+      x: As for `normalize_channels`.
       subtract_max: Whether `m` is the maximum over the channels, or 0.
       gradient: `"exact"`, which includes the path through `m` and shares it equally between ties,
         or `"darknet"` for `g * y * (1 - y)`.
-      x, channel_axis, implementation: As for `normalize_channels`.
+      channel_axis: -1 or 1.
+      implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
     """
     subtract_max = checks.flag("subtract_max", subtract_max)
     return _normalize(x, True, subtract_max, gradient, channel_axis, implementation)

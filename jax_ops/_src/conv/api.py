@@ -39,15 +39,16 @@ def conv(
       x: `(N, *spatial, C)` or `(N, C, *spatial)`, with 1 to 3 spatial axes.
       kernel: `(*size, C // groups, O)`, or with `channel_axis=1` `(O, C // groups, *size)`.
       bias: `(O,)`.
-      stride: An int, or one for each axis. So is `dilation`.
+      stride: An int, or one for each axis.
       padding: Zeros around `x`: an int, an int or `(low, high)` pair for each axis, `"SAME"` or
         `"VALID"`.
+      dilation: An int, or one for each axis.
       groups: Splits both `C` and `O` into so many consecutive blocks.
       channel_axis: -1 or 1.
       precision: That of the products, as in `lax.conv_general_dilated`, for which a dot algorithm
         means the default.
-      implementation: `"cuda"` for the patch kernels around a matrix product, `"xla"` for
-        `lax.conv_general_dilated`, or None for the faster form in each pass.
+      implementation: `"cuda"` for the kernels of `im2col` around a matrix product, `"xla"` for
+        `lax.conv_general_dilated`, or None to choose from the shapes, for each pass.
 
     Returns:
       `(N, *out, O)` or `(N, O, *out)`, in the dtype of `x`.
@@ -82,7 +83,8 @@ def conv_transpose(
     """The adjoint of `conv` with the same kernel, as Torch's `conv_transpose1d` to `3d`.
 
     Along each axis the result has the size
-    `(in - 1) * stride - low - high + dilation * (size - 1) + 1 + output_padding`.
+    `(in - 1) * stride - low - high + dilation * (size - 1) + 1 + output_padding`. The arguments
+    that are not listed here are those of `conv`.
 
     Args:
       x: `(N, *spatial, C)` or `(N, C, *spatial)`, with 1 to 3 spatial axes.
@@ -91,7 +93,6 @@ def conv_transpose(
         `"SAME"` and `"VALID"` are those of `lax.conv_transpose`.
       output_padding: Lengthens the result at its high end. It is less than the larger of `stride`
         and `dilation`, and 0 with `"SAME"` or `"VALID"`.
-      bias, stride, dilation, groups, channel_axis, precision, implementation: As for `conv`.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops

@@ -48,6 +48,7 @@ def cross_entropy(
     Args:
       logits: Any floating dtype, with the classes along `axis`.
       labels: Class indices in the shape of `logits` without `axis`, or probabilities in its shape.
+      axis: The axis of the classes.
       weights: Broadcasts against the examples. May be a boolean mask.
       class_weights: `(classes,)`.
       ignore_index: The label of examples to leave out, or None.
@@ -64,7 +65,7 @@ def cross_entropy(
       implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
 
     Returns:
-      The loss, in float32 or float64.
+      The loss, in float32 or float64. With `return_stats`, the loss and a `CrossEntropyStats`.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops

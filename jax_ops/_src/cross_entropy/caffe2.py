@@ -78,7 +78,12 @@ def spatial_softmax_with_loss(
       logits: `(N, *spatial, C)`, or `(N, C, *spatial)` with `channel_axis=1`.
       labels: Integers of shape `(N, *spatial)`.
       weights: `(N, *spatial)`.
-      scale, implementation: As for `softmax_with_loss`, whose results this gives too.
+      scale: The factor of the loss.
+      channel_axis: -1 or 1.
+      implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
+
+    Returns:
+      The probabilities and `scale` times the mean loss, as from `softmax_with_loss`.
     """
     logits = checks.floating("logits", logits)
     axis = -1 if checks.channels_last(channel_axis) else 1

@@ -84,6 +84,7 @@ def init(
     """Draws `(thresholds, ordinals, weights)` for `hinge_forest` or `hinge_conv`.
 
     Thresholds are uniform on (-3, 3), which suits standardised inputs. Weights are standard normal.
+    Such thresholds can leave leaves of a tree unreachable, which `fix_thresholds` repairs.
 
     Args:
       key: A random key.

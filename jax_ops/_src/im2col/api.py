@@ -64,10 +64,11 @@ def col2im(
 ) -> jax.Array:
     """The adjoint of `im2col`, and Torch's `fold`: it sums patches into an image.
 
+    The arguments from `kernel_size` on are those of `im2col`.
+
     Args:
       cols: What `im2col` gives for such an image. Its axes `out` may be flattened into one.
       output_size: The image's spatial shape, as a tuple of 1 to 3 sizes.
-      kernel_size, stride, padding, dilation, channel_axis, implementation: As for `im2col`.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops

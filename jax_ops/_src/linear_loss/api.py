@@ -41,7 +41,7 @@ def linear_cross_entropy(
     return_stats: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """`cross_entropy(hidden @ kernel + bias, labels, ...)`, without ever holding the logits.
+    """`cross_entropy(hidden @ kernel + bias, labels, ...)`, without holding all the logits.
 
     The kernel's gradient is summed in float32. A NaN in an ignored row of `hidden` reaches no
     gradient. The keywords from `weights` on are those of `cross_entropy`.
@@ -53,8 +53,8 @@ def linear_cross_entropy(
       bias: `(classes,)`.
       transpose_kernel: Whether `kernel` is `(classes, D)`, as a tied embedding is.
       precision: That of the matrix products, as in `jnp.dot`.
-      chunk_size: The most rows of logits that exist at once. By default 2**27 logits, and at
-        least D rows, clipped to between 1024 and 4096.
+      chunk_size: The most rows of logits that exist at once. The default is the rows of `2**27`
+        logits, or if that is more, `D` rows clipped to between 1024 and 4096.
       axis: Must name the last axis, where a product has its classes.
 
     Example:

@@ -38,8 +38,9 @@ def roi_align(
 
     Along y, and alike along x, a box starts at `y1 * spatial_scale`, less 0.5 if `aligned`. Its
     size is `(y2 - y1) * spatial_scale`, and at least 1 unless `aligned`. A bin has evenly spaced
-    bilinear samples. One more than a pixel off the map has the value 0, and a bin without samples
-    gives 0. A box that is not finite, or whose image does not exist, gives NaN and no gradient.
+    bilinear samples. A sample that is over a pixel off the map has the value 0, and a bin without
+    samples gives 0. A box that is not finite, or whose image does not exist, gives NaN and no
+    gradient.
 
     Args:
       features: `(N, H, W, C)`.
@@ -93,6 +94,7 @@ def ps_roi_align(
 
     `features` has `C' * gh * gw` channels, and the result `C'`. Bin `(i, j)` of output channel `k`
     reads channel `(k * gh + i) * gw + j`. A bin without samples gives 0, where torchvision has NaN.
+    The arguments are those of `roi_align`, but `aligned` is True by default.
     """
     options = _check_options(
         "ps_roi_align", output_size, mode, Channels.BINS_INSIDE, channel_axis, deterministic
@@ -167,12 +169,12 @@ def light_head_roi_align(
     A box is at least one pixel large, and is cut to the map. A bin has `floor(its size) + 1`
     bilinear samples along each axis, with no half-pixel shift. A box that misses the map, or whose
     height or width is not positive, gives zeros. Any other that is not finite gives NaN.
+    The arguments from `output_size` on are those of `roi_align`, but `mode` is `"max"` by default.
 
     Args:
       features: `(N, H, W, gh * gw * bank)`. Bin `(i, j)` of output channel `k` reads channel
         `(i * gw + j) * bank + k`.
       rois: `(N, R, 4)`: centre y, centre x, height and width, as fractions of the map.
-      output_size, mode, channel_axis, deterministic, implementation: As for `roi_align`.
 
     Returns:
       `(N, R, gh, gw, bank)`, or `(N, R, bank, gh, gw)` with `channel_axis=1`.

@@ -22,10 +22,10 @@ def softmax(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`exp(x) / sum(exp(x))` along `axis`, in one pass over memory.
+    """`exp(x) / sum(exp(x))` along `axis`.
 
-    A value of `-inf` masks its class, which gets probability 0 and no gradient. Unlike in
-    `jax.nn.softmax`, so does a whole row of them. NaN or `+inf` makes its own row NaN.
+    A value of `-inf` masks its class, which gets probability 0 and no gradient. So does a whole
+    row of them, for which `jax.nn.softmax` gives NaN. NaN or `+inf` makes its own row NaN.
 
     Args:
       x: Logits of any floating dtype.

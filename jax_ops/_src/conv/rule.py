@@ -1,7 +1,20 @@
-"""Which form computes a pass under `implementation=None`. docs/conv.md states it in words.
+"""Which form of forms.py computes a pass under `implementation=None`.
 
-It was fitted on the timings of benchmarks/forms.py. Where they show no clear gain it stays direct,
-so that `conv` does not lose to `lax`.
+A convolution has three passes: its result and its two gradients. Each makes the kernel, the image
+(the input of `conv`, or the result of `conv_transpose`) or the features (the other side).
+
+cuDNN is slow on a strided convolution whose image has few channels, and a stride lets pixels become
+channels. "folded" does that along the last axis, which moves no data. "blocks" does it along all
+axes, and "columns" for whole windows, each for one more pass over memory. Columns repeat a pixel
+for each window that covers it, so they pay if windows do not overlap, or if they are no larger than
+the features.
+
+The thresholds come from timings on an H100. Where those show no clear gain the pass stays direct,
+so that `conv` does not lose to `lax`. To score a change against the recorded timings, with no GPU:
+
+    python -m benchmarks.forms benchmarks/results/h100-forms.json
+
+docs/conv.md tells users which layers gain.
 """
 
 from jax_ops._src.conv import forms
@@ -17,10 +30,11 @@ DEEP = 256  # With so many features, a plain matrix product is faster than cuDNN
 def choose(p: Pass) -> str:
     image, window, names = p.arrays.image, p.window, forms.applicable(p)
     rank, channels = len(window.size), image.shape[-1]
-    if not isinstance(image.size, int):
+    if not isinstance(image.size, int):  # Symbolic, in `jax.export`.
         return "direct"
     if max(image.size, p.arrays.features.size) > checks.INT32_MAX:
         return "columns"  # It goes in chunks, where cuDNN's indices might not reach.
+    # "blocks", "folded" and "as_2d" need a stride, and take neither groups nor dilation.
     if image.size < SMALL or not forms.is_plainly_strided(p):
         return "direct"
     outputs, patch = p.arrays.features.shape[-1], window.taps * channels

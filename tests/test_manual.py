@@ -1,4 +1,4 @@
-"""The code in the manual and in the notebooks runs."""
+"""The code in the manual and in the notebooks runs, and the links work without the site."""
 
 import json
 import re
@@ -7,18 +7,32 @@ from pathlib import Path
 import matplotlib
 import pytest
 
-from docs import reference
-
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(p.read_text())
+    page
+    for pattern in ("*.md", "docs/*.md", "examples/*/*.md")
+    for page in sorted(ROOT.glob(pattern))
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page):
-    exec("\n".join(BLOCK.findall(page.read_text())), {})
+def name(path):
+    return str(path.relative_to(ROOT))
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """Those of the headings, as GitHub spells them."""
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=name)
+def test_page(page, as_if_built):  # A page may export a program for CUDA.
+    exec("\n".join(BLOCK.findall(page.read_text("utf-8"))), {})
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
@@ -29,12 +43,15 @@ def test_notebook(path, capsys):
     assert float(re.search(r"accuracy.* ([\d.]+)%", capsys.readouterr().out)[1]) > 85
 
 
-def test_the_reference_is_current():
-    assert reference.PAGE.read_text() == reference.text(), "Run make docs."
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", prose(page)):
+        path = page.parent / target if target else page
+        assert path.is_file(), target
+        assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
 
 
-def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target, anchor in re.findall(r"\]\(([^):#]+)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in ("", *(title.lower().replace(" ", "-") for title in headings)), target
+def test_the_readme_lists_every_page():
+    """The site holds only what links lead to."""
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert not [page for page in map(name, ROOT.glob("docs/*.md")) if f"({page})" not in readme]

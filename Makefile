@@ -28,8 +28,8 @@ bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: install
-	$(BIN)/python -m docs.reference
-	$(BIN)/python -m benchmarks.chart
+	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,80 @@
+# `make docs` builds the site. Paths in nav start at the repository: see docs/plugins/repository.py.
+site_name: jax_ops
+site_dir: build/site
+strict: true
+use_directory_urls: false  # So that the pages also open without a server.
+watch: [README.md, CONTRIBUTING.md, jax_ops]
+hooks: [docs/plugins/repository.py]
+
+nav:
+  - Home: README.md
+  - Start:
+      - docs/install.md
+      - notebooks/tour.ipynb
+      - docs/conventions.md
+  - Ops:
+      - docs/losses.md
+      - docs/conv.md
+      - docs/patches.md
+      - docs/roi.md
+      - docs/hinge.md
+      - docs/activations.md
+  - Guides:
+      - docs/scaling.md
+      - docs/porting.md
+      - docs/extend.md
+      - docs/troubleshooting.md
+  - docs/reference.md
+  - docs/benchmarks.md
+  - Develop:
+      - CONTRIBUTING.md
+      - docs/architecture.md
+      - docs/development.md
+
+# Reached by links alone.
+not_in_nav: |
+  /LICENSE
+  /benchmarks/
+  /docs/plugins/
+  /examples/
+  /jax_ops/
+  /notebooks/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [docs/plugins/runtime.py]
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+            docstring_section_style: list
+            heading_level: 3
+            line_length: 88
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false

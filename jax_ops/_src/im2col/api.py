@@ -34,8 +34,8 @@ def im2col(
       implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
 
     Returns:
-      With K the product of `kernel_size`: `(N, *out, K * C)`, in which the channel runs fastest.
-      With `channel_axis=1`, `(N, C * K, *out)`: Torch's `unfold`, before it flattens `out`.
+      `(N, *out, K * C)`, where K is the product of `kernel_size` and the channel runs fastest. With
+      `channel_axis=1`, `(N, C * K, *out)`, which is Torch's `unfold` before it flattens `out`.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops

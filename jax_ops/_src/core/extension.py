@@ -21,7 +21,7 @@ def _why_unbuilt() -> str:
         reason = importlib.import_module("jax_ops._unbuilt").REASON
     except ModuleNotFoundError:
         return (
-            f"jax_ops is imported from {Path(__file__).parents[1]}, where its CUDA kernels are not "
+            f"jax_ops is imported from {Path(__file__).parents[2]}, where its CUDA kernels are not "
             "built. Install it, and run Python from another folder or with -P"
         )
     return f"jax_ops was built without its CUDA kernels: {reason}, and {_REBUILD}"

@@ -1,7 +1,6 @@
-import collections
 import gc
+import importlib
 import os
-import random
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test workers share one GPU.
 # Timing XLA's candidate kernels on a shared GPU would take most of the suite's time.
@@ -15,13 +14,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 from jax_ops._src.core import extension  # noqa: E402
 from jax_ops.diagnostics import why_no_kernels  # noqa: E402
-from tests import host_kernels  # noqa: E402
+from tests import host_kernels, sample  # noqa: E402
 
-SAMPLED_OPS = 6
+SEED = "JAX_OPS_TEST_SEED"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail if the kernels cannot run")
+    parser.addoption("--require-gpu", action="store_true", help="fail without kernels or Torch")
     parser.addoption("--large", action="store_true", help="run only the tests on huge arrays")
     parser.addoption(
         "--exhaustive", action="store_true", help="run every CPU variant of a sampled test"
@@ -29,6 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Workers inherit it, and so agree even if a commit is made while they start.
+    os.environ[SEED] = os.environ.get(SEED) or sample.commit()
     # Most tests spend their time compiling programs that run once on tiny arrays.
     jax.config.update("jax_disable_most_optimizations", not config.getoption("--large"))
     thorough = config.getoption("--require-gpu") or config.getoption("--exhaustive")
@@ -47,27 +48,20 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--require-gpu: {reason}")
 
 
-def surplus_variants(items):
-    """All but a seeded sample of the CPU variants of a `sampled` test: one each, for a few ops.
-
-    Each variant is a few compilations, and the ops share the mechanism that most of them test.
-    """
-    variants = collections.defaultdict(lambda: collections.defaultdict(list))
-    for item in items:
-        if item.get_closest_marker("sampled") and not item.get_closest_marker("gpu"):
-            op = getattr(item.callspec.params.get("entry"), "name", "")
-            variants[item.originalname][op].append(item)
-    for test, ops in variants.items():
-        rng = random.Random(test)
-        for place, group in enumerate(rng.sample(list(ops.values()), len(ops))):
-            yield from rng.sample(group, len(group))[place < SAMPLED_OPS :]
+def pytest_report_header(config):
+    if config.getoption("--exhaustive"):
+        return "sample: every variant"
+    return f"sample: {SEED}={os.environ[SEED]}"
 
 
 def pytest_collection_modifyitems(config, items):
     large = config.getoption("--large")
     others = {item for item in items if bool(item.get_closest_marker("large")) != large}
     if not config.getoption("--exhaustive"):
-        others.update(surplus_variants(items))
+        sampled = [
+            i for i in items if i.get_closest_marker("sampled") and not i.get_closest_marker("gpu")
+        ]
+        others.update(set(sampled) - sample.choose(sampled, os.environ[SEED]))
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
     if reason := why_no_kernels():
@@ -91,13 +85,30 @@ def route(request):
 
     The host routes run the mechanism's kernel branch on four CPU devices: see host_kernels.py.
     """
-    name = request.param.removeprefix("host-")
+    place, _, name = request.param.rpartition("-")
     value = None if name == "default" else name
-    if name == request.param:
+    if place != "host":
         yield value
     else:
         with host_kernels.installed():
             yield value
+
+
+def peer(request, name):
+    """A library to compare with. A run that has to test the kernels cannot do without it."""
+    if request.config.getoption("--require-gpu"):
+        return importlib.import_module(name)
+    return pytest.importorskip(name)
+
+
+@pytest.fixture
+def torch(request):
+    return peer(request, "torch")
+
+
+@pytest.fixture
+def torchvision(request):
+    return peer(request, "torchvision")
 
 
 @pytest.fixture

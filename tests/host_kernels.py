@@ -20,6 +20,7 @@ from tests.helpers import native_library
 
 TARGET = "test_opaque"
 _in_use = jax.make_user_context(False)  # Keeps stand-ins and real calls apart in `jit`'s caches.
+_own_kernels = jax.make_user_context(False)
 
 
 @functools.cache
@@ -28,9 +29,14 @@ def _build():
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
 
 
-def _run(call, vmap_sizes, args):
+def opaque(*args):
+    """The same arrays, from a custom call."""
     types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args]
-    args = sharding.vary_like(jax.ffi.ffi_call(TARGET, types)(*args), args)
+    return sharding.vary_like(jax.ffi.ffi_call(TARGET, types)(*args), args)
+
+
+def _run(call, vmap_sizes, args):
+    args = opaque(*args)
     length = next((len(a) for a in args if len(a) != 1), 1)
     results = jax.vmap(call.reference)(*(jnp.broadcast_to(a, (length, *a.shape[1:])) for a in args))
     return [r if n == length else r.sum(0)[None] for r, n in zip(results, vmap_sizes, strict=True)]
@@ -71,7 +77,7 @@ def _stand_in(op):
 
 
 def _lower(ctx, *args, call, on_gpu):
-    if call.op.forward is not _forward:
+    if call.op.forward is not _forward and not (_own_kernels.value and not call.op.built_in):
         return primitive.lower_reference(ctx, *args, call=call, on_gpu=on_gpu)
     return mlir.lower_fun(jaxpr_as_fun(on_gpu), multiple_results=True)(ctx, *args)
 
@@ -88,4 +94,12 @@ def installed():
         return run(_stand_in(op), implementation, *args)
 
     with mock.patch.object(dispatch, "run", run_stand_in), jax.default_device("cpu"), _in_use(True):
+        yield
+
+
+@contextlib.contextmanager
+def as_if_on_a_gpu():
+    """On the CPU, an op of `jax_ops.extend` takes the functions that it gave as its kernels."""
+    _build()
+    with jax.default_device("cpu"), _own_kernels(True):
         yield

@@ -84,10 +84,17 @@ class Op:
         self._indices = (indices,) if isinstance(indices, str) else tuple(indices)
         if not set(self._indices) <= set(operands):
             raise ValueError(f"indices must be some of {tuple(operands)}, got {indices!r}")
+        functions = {"reference": reference, "forward": forward, "backward": backward}
+        for key, function in functions.items():
+            if not callable(function) and (function is not None or key == "reference"):
+                raise TypeError(f"{key} must be a function, got {function!r}")
         self._reference, self._forward, self._backward = reference, forward, backward
 
         ins = tuple(self._operands.values())
-        outs = tuple(_axes("results", axes) for axes in ([results] if self._single else results))
+        each = [results] if isinstance(results, str) else results
+        outs = tuple(_axes("results", axes) for axes in each)
+        if not outs:
+            raise ValueError(f"results must have the axes of at least one result, got {results!r}")
         free = _axes("independent", independent)
         if not set(free) <= set().union(*ins):
             raise ValueError(f"independent must name axes of the operands, got {independent!r}")
@@ -173,8 +180,11 @@ class _Options:
     def call(self, function: Any, *args: Any) -> Any:
         return function(*args, **{key: value for key, value, _ in self.typed})
 
-    def results(self, function: Any, *operands: jax.Array) -> Arrays:
+    def results(self, name: str, function: Any, *operands: jax.Array) -> Arrays:
         found = self.call(function, *operands)
+        if isinstance(found, tuple | list) == self.op._single:
+            needed = "one array" if self.op._single else "a tuple of arrays"
+            raise ValueError(f"{name} of {self.op} must give {needed}, got {type(found).__name__}")
         return (found,) if self.op._single else tuple(found)
 
 
@@ -183,11 +193,17 @@ def _types(arrays: Any) -> list[str]:
 
 
 def _reference(options: _Options, *operands: jax.Array) -> Arrays:
-    results, outs = options.results(options.op._reference, *operands), options.op._described.outs
-    if [result.ndim for result in results] != [len(axes) for axes in outs]:
+    results = options.results("the reference", options.op._reference, *operands)
+    ins, outs = options.op._described.ins, options.op._described.outs
+    sizes: dict[str, Any] = {}
+    if [result.ndim for result in results] != [len(axes) for axes in outs] or any(
+        sizes.setdefault(axis, n) != n
+        for axes, array in zip(ins + outs, (*operands, *results), strict=True)
+        for axis, n in zip(axes, array.shape, strict=True)
+    ):
         raise ValueError(
             f"the reference of {options.op} must give results with the axes {outs}, "
-            f"got {_types(results)}"
+            f"got {_types(results)} from {_types(operands)}"
         )
     return results
 
@@ -202,7 +218,7 @@ def _forward(options: _Options, _: Sequence[int], *args: jax.Array) -> Arrays:
     operands, mapped = _whole(args)[1], jax.vmap(functools.partial(_reference, options))
     if any(0 in operand.shape for operand in operands):
         return mapped(*operands)
-    results = options.results(options.op._forward, *operands)
+    results = options.results("forward", options.op._forward, *operands)
     if _types(results) != (needed := _types(jax.eval_shape(mapped, *operands))):
         raise ValueError(f"forward of {options.op} must give {needed}, got {_types(results)}")
     return results

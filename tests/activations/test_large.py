@@ -9,6 +9,7 @@ import pytest
 
 import jax_ops
 from jax_ops._src.activations.formulas import NAMES
+from tests import expect
 from tests.helpers import assert_close, normal, with_gradients
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
@@ -32,7 +33,8 @@ def test_many_rows(name):
         y, pullback = jax.vjp(op, jnp.broadcast_to(x, (rows, 64)))
         return y[-1], pullback(y)[0][-1]
 
-    assert_close(last_row(ROWS, x), last_row(1, x))
+    # The cotangent is the rounded result.
+    assert_close(last_row(ROWS, x), expect.alike(last_row(1, x), "bfloat16"))
 
 
 def test_long_sums_stay_accurate():
@@ -44,11 +46,11 @@ def test_long_sums_stay_accurate():
         return with_gradients(op)(x, x, SCALE, SCALE)[1][1:]
 
     row = normal(0, (64,), "bfloat16")
-    assert_close(sums(row), (ROWS * np.float64(row) ** 2, ROWS * np.float64(row)))
+    assert_close(sums(row), expect.repeated((ROWS * np.float64(row) ** 2, ROWS * np.float64(row))))
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_lowering_stores_nothing_between_its_steps(name):
+def test_the_reference_stores_nothing_between_its_steps(name):
     x = jax.ShapeDtypeStruct((32, 304, 304, 64), "bfloat16")
     scale = jax.ShapeDtypeStruct((64,), "float32")
     op = jax.jit(lambda *a: jax_ops.scale_bias_activation(*a, name, implementation="xla"))

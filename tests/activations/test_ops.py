@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jax_ops
 from jax_ops import activation, activations, gated_activation, scale_bias_activation
+from tests import expect
 from tests.conftest import CUDA
 from tests.helpers import assert_close, assert_equal, kernel_calls, normal, with_gradients
 from tests.oracles import activations as oracle
@@ -30,7 +31,9 @@ def test_each_name_is_a_function_in_any_letter_case():
     aliases = {"silu": "swish", "sigmoid": "logistic"}
     for name in (*oracle.NAMES, *aliases):
         function = pickle.loads(pickle.dumps(getattr(activations, name)))
-        assert_close(function(x), oracle.point(aliases.get(name, name), x)[0])
+        assert_close(
+            function(x), expect.activation(x, name=aliases.get(name, name), cotangent=x)[0]
+        )
         assert_equal(function(x), activation(x, name.upper()))
 
 
@@ -46,7 +49,11 @@ def test_second_derivatives(name):
     x, step = np.float32([-70, -3, -0.5, *([] if name == "elu" else [0]), 0.7, 25, 1e30]), 1e-5
     got = jax.jit(jax.vmap(jax.grad(jax.grad(getattr(activations, name)))))(x)
     above, below = (oracle.point(name, np.float64(x) + side * step)[1] for side in (1, -1))
-    assert_close(got, (above - below) / (2 * step))
+    # Far out, a second derivative is what is left of terms as large as the slope.
+    expected = expect.summed((above - below) / (2 * step), np.abs(above) + np.abs(below))
+    assert_close(got[1:], expected[1:])
+    # Below -64 the formulas scale their exponential, and the least of mish's terms underflows.
+    assert_close(got[0], expected[0], rtol=0.02 if name == "mish" else None)
 
 
 @hypothesis.given(
@@ -61,14 +68,14 @@ def test_gated(implementation, name, dtype, shape, axis):
     if axis is None or shape[axis] % 2:
         check(
             lambda a, b: op((a, b)),
-            functools.partial(oracle.gated, name=name),
+            functools.partial(expect.gated, name=name),
             x,
             normal(1, shape, dtype),
         )
     else:
         check(
             functools.partial(op, axis=axis),
-            functools.partial(oracle.gated, name=name, axis=axis),
+            functools.partial(expect.gated, name=name, axis=axis),
             x,
         )
 
@@ -81,6 +88,9 @@ def test_gated(implementation, name, dtype, shape, axis):
     st.sampled_from([3, 1, 64, 255]),
     st.sampled_from([-1, 1]),
 )
+# One channel, whose parameters' gradients are sums of 722 terms that cancel.
+@hypothesis.example("linear", "float32", (2, 19, 19), 1, -1)
+@hypothesis.example("mish", "float16", (2, 19, 19), 1, 1)
 def test_scale_bias(implementation, name, dtype, pixels, channels, axis):
     x = np.moveaxis(normal(0, (*pixels, channels), dtype), -1, axis)
     # On this grid the sum is exact, so no rounding moves a value across a kink.
@@ -88,28 +98,38 @@ def test_scale_bias(implementation, name, dtype, pixels, channels, axis):
     scale, bias = (np.round(normal(seed, (channels,)) * 16) / 16 for seed in (1, 2))
     options = {"name": name, "channel_axis": axis}
     op = functools.partial(scale_bias_activation, implementation=implementation, **options)
-    check(op, functools.partial(oracle.scale_bias, **options), x, scale, bias)
+    check(op, functools.partial(expect.scale_bias, **options), x, scale, bias)
+
+
+def test_parameter_gradients_that_cancel_to_nothing(implementation):
+    """Each of 722 terms has its negative among the others, so only rounding is left of the sums."""
+    half, g, one = normal(0, (1, 19, 19, 1)), normal(1, (1, 19, 19, 1)), np.ones(1, "float32")
+    x, cotangent = np.concatenate([half, half[:, ::-1]]), np.concatenate([g, -g[:, ::-1]])
+    op = functools.partial(scale_bias_activation, name="mish", implementation=implementation)
+    expected = expect.scale_bias(x, one, one, name="mish", cotangent=cotangent)
+    assert all(abs(e.value) < 1e-12 for e in expected[1][1:])
+    assert_close(jax.jit(with_gradients(op))(cotangent, x, one, one), expected)
 
 
 def test_scale_and_bias_may_be_left_out(implementation):
     x, given = normal(0, (3,)), normal(1, (3,))
     op = functools.partial(scale_bias_activation, x, name="mish", implementation=implementation)
     for got, z in ((op(None, None), x), (op(given, None), x * given), (op(None, given), x + given)):
-        assert_close(got, oracle.point("mish", z)[0])
+        assert_close(got, expect.activation(z, name="mish", cotangent=z)[0])
 
 
 def test_a_channel_that_is_not_finite_spoils_no_other(implementation):
     x, scale = normal(0, (3, 3, 8195), "bfloat16"), np.float32([1, np.nan, 1])
     options = {"name": "swish", "channel_axis": 1}
     op = functools.partial(scale_bias_activation, implementation=implementation, **options)
-    check(op, functools.partial(oracle.scale_bias, **options), x, scale, scale)
+    check(op, functools.partial(expect.scale_bias, **options), x, scale, scale)
 
 
 def normalization(implementation, softmax, **options):
     op = jax_ops.normalize_channels_softmax if softmax else jax_ops.normalize_channels
     return (
         functools.partial(op, implementation=implementation, **options),
-        functools.partial(oracle.normalize, softmax=softmax, **options),
+        functools.partial(expect.normalize, softmax=softmax, **options),
     )
 
 

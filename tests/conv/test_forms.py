@@ -16,8 +16,8 @@ from jax_ops._src.core.windows import Window
 from jax_ops._src.im2col import cuda as patch_calls
 from jax_ops._src.im2col import reference as patch_reference
 from jax_ops._src.im2col.op import Patches
-from tests.helpers import assert_close, lowered_text, normal, with_gradients
-from tests.oracles import patches as oracle
+from tests import expect
+from tests.helpers import assert_close, lowered_text, measure, normal, with_gradients
 
 
 @pytest.fixture(params=["references", pytest.param("kernels", marks=pytest.mark.gpu)])
@@ -36,7 +36,9 @@ def check_passes(names, image, size, stride, padding, dilation=1, groups=1):
     )
     problems = [Pass(arrays, place, window, groups, lax.Precision.HIGHEST) for place in range(3)]
     options = {"stride": window.stride, "padding": window.padding, "dilation": window.dilation}
-    y, gradients = oracle.conv(*arrays[:2], cotangent=arrays.features, groups=groups, **options)
+    y, gradients = expect.convolution(
+        "conv", *arrays[:2], cotangent=arrays.features, groups=groups, **options
+    )
     for name in names or forms.applicable(problems[0]):
 
         def run(arrays, name=name):
@@ -80,9 +82,7 @@ def test_columns_stay_within_their_bound(name, shape, as_if_built):
     op = functools.partial(getattr(jax_ops, name), padding=1, implementation="cuda")
     lines = lowered_text(with_gradients(op), x, x, kernel).splitlines()
     calls = [line.rpartition(" : ")[2] for line in lines if "@jax_ops_" in line]
-    tensors = [
-        part.partition("xf32")[0] for call in calls for part in call.independent("tensor<")[1:]
-    ]
+    tensors = [part.partition("xf32")[0] for call in calls for part in call.split("tensor<")[1:]]
     largest = max(np.prod([int(n) for n in tensor.split("x")]) for tensor in tensors)
     assert chunks.COLUMN_BYTES / 4 < 4 * largest <= chunks.COLUMN_BYTES
 
@@ -98,7 +98,7 @@ def test_columns_count_as_float32_only_if_they_are_summed(size, channels, cut, a
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("lengths", [(3, 1), (1, 3)])
-def test_vmap_groups_become_groups_of_the_convolution(patch_ops, transposed, last, lengths):
+def test_the_vmap_axis_becomes_groups_of_the_convolution(patch_ops, transposed, last, lengths):
     patches = Patches(Window.over((5, 4), 2, 2, 1, 1), (5, 4), last)
     options = Options(patches, 2, lax.Precision.HIGHEST, transposed, "columns")
     shapes = [patches.shape(2, (5, 4), 4), patches.shape(2, patches.positions, 6)]
@@ -114,7 +114,9 @@ def test_vmap_groups_become_groups_of_the_convolution(patch_ops, transposed, las
         y = cuda.forward(options, (3,), x, kernel)
         return y, cuda.backward(options, lengths, x, kernel, cotangent)
 
-    assert_close(jax.jit(both)(x, kernel), jax.jit(with_gradients(mapped))(cotangent, x, kernel))
+    assert_close(
+        jax.jit(both)(x, kernel), measure(jax.jit(with_gradients(mapped)), cotangent, x, kernel)
+    )
 
 
 @pytest.mark.parametrize(

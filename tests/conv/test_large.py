@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ops
+from tests import expect
 from tests.helpers import assert_close, normal
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
@@ -41,4 +42,6 @@ def test_convolution_of_many_images(name):
         many = jnp.broadcast_to(x, (images, *x.shape[1:]))
         return getattr(jax_ops, name)(many, kernel, padding=1, implementation=implementation)[-1]
 
-    assert_close(last_image("cuda", 2**32 // x.size + 3), last_image("xla", 1))
+    assert_close(
+        last_image("cuda", 2**32 // x.size + 3), expect.alike(last_image("xla", 1), "bfloat16")
+    )

@@ -11,9 +11,9 @@ from jax import lax
 import jax_ops
 from jax_ops import conv, conv_transpose
 from jax_ops._src.conv import rule
-from tests.conv import data
-from tests.helpers import assert_close, assert_equal, lowered_text, normal, with_gradients
-from tests.oracles import patches as oracle
+from tests import expect
+from tests.helpers import assert_close, assert_equal, lowered_text, measure, normal, with_gradients
+from tests.im2col import data
 
 each_op = pytest.mark.parametrize("name", ["conv", "conv_transpose"])
 
@@ -29,12 +29,16 @@ def check(name, implementation, x, kernel, axis=-1, **options):
     op = functools.partial(getattr(jax_ops, name), implementation=implementation, **options)
     shape = jax.eval_shape(op, x, kernel).shape
     bias, cotangent = normal(2, shape[-1:], x.dtype), normal(3, shape, x.dtype)
-    y, (d_x, d_kernel, d_bias) = getattr(oracle, name)(
-        x, kernel, bias, cotangent=cotangent, **options
+    y, (d_x, d_kernel, d_bias) = expect.convolution(
+        name, x, kernel, bias, cotangent=cotangent, **options
     )
     if axis == 1:
-        x, y, d_x, cotangent = map(data.planar, (x, y, d_x, cotangent))
-        kernel, d_kernel = map(data.planar_kernel, (kernel, d_kernel))
+        x, cotangent, kernel = data.planar(x), data.planar(cotangent), data.planar_kernel(kernel)
+        y, d_x, d_kernel = (
+            y.map(data.planar),
+            d_x.map(data.planar),
+            d_kernel.map(data.planar_kernel),
+        )
     step = jax.jit(with_gradients(functools.partial(op, channel_axis=axis)))
     assert_close(step(cotangent, x, kernel, bias), (y, d_x, d_kernel, d_bias))
 
@@ -75,8 +79,8 @@ def test_output_padding_past_the_last_window(implementation, size, low):
 def test_named_padding_is_that_of_lax(padding, size, dilation):
     x, kernel, stride = normal(0, (1, 2, 3, 2, 2)), normal(1, (*size, 1, 2)), (3, 2, 3)
     got = conv_transpose(x, kernel, stride=stride, padding=padding, dilation=dilation)
-    expected = lax.conv_transpose(x, kernel, stride, padding.upper(), (dilation,) * 3, None, True)
-    assert_close(got, expected)
+    options = stride, padding.upper(), (dilation,) * 3, None, True
+    assert_close(got, measure(lambda *arrays: lax.conv_transpose(*arrays, *options), x, kernel))
 
 
 @each_op

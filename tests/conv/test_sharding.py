@@ -9,9 +9,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
-from tests.conventions.test_sharding import AUTO, EXPLICIT, make_mesh, run
-from tests.helpers import assert_close, normal, with_gradients
-from tests.oracles import patches as oracle
+from tests import expect
+from tests.helpers import assert_close, measure, normal, with_gradients
+from tests.meshes import AUTO, EXPLICIT, make_mesh, run
 
 WINDOW = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1)}
 
@@ -54,8 +54,8 @@ def test_groups_do_not_gather_the_batch(route, name, kernel, groups):
     specs = P("data"), P("data"), P()
     got, collectives = run(with_gradients(op), make_mesh(AUTO), specs, (cotangent, x, kernel))
     bias = np.zeros(cotangent.shape[-1])
-    y, gradients = getattr(oracle, name)(
-        x, kernel, bias, groups=groups, cotangent=cotangent, **WINDOW
+    y, gradients = expect.convolution(
+        name, x, kernel, bias, groups=groups, cotangent=cotangent, **WINDOW
     )
     assert_close(got, (y, gradients[:2]))
     assert collectives <= {"all-reduce"}
@@ -66,4 +66,4 @@ def test_a_sharded_export_without_kernels_can_be_serialised():
     op = jax.jit(functools.partial(jax_ops.conv, groups=2, implementation="xla"))
     placed = jax.device_put(x, NamedSharding(make_mesh(AUTO), P("data")))
     loaded = jax.export.deserialize(jax.export.export(op)(placed, kernel).serialize())
-    assert_close(loaded.call(placed, kernel), op(x, kernel))
+    assert_close(loaded.call(placed, kernel), measure(op, x, kernel))

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jax_ops
+from tests import oracles
 from tests.cross_entropy import data
-from tests.helpers import normal
+from tests.helpers import measure, normal
 from tests.hinge.data import trees
-from tests.oracles import activations, hinge, losses, patches, roi
+from tests.oracles import activations, hinge, roi
 from tests.roi.data import corners, fractions
 
 
@@ -31,7 +31,7 @@ class Entry:
     loss: bool = False  # The result is at least float32.
     reduced: bool = False  # The result has no batch axis.
     forward_mode: bool = False  # "cuda" has first derivatives in forward mode too.
-    composite: bool = False  # It holds matrix products, whose results are rounded to their dtype.
+    rounds_products: bool = False  # In a half type, it rounds values in between.
     linear: bool = False  # "cuda" has every derivative, and keeps nothing for the backward pass.
     picks: bool = False  # By default it takes XLA's own code where that is faster.
 
@@ -52,7 +52,7 @@ class Entry:
         return normal(seed, result.shape, result.dtype)
 
     def expected(self, cotangent, *arrays):
-        return self.oracle(*map(np.asarray, arrays), cotangent=np.asarray(cotangent))
+        return measure(lambda c, *a: self.oracle(*a, cotangent=c), cotangent, *arrays)
 
 
 def _hinge(name, op, oracle, shape, count, features, extra, **options):
@@ -77,11 +77,12 @@ def _softmax(name, shape, axis):
         name=name,
         op=functools.partial(getattr(jax_ops, name), axis=axis),
         make=lambda seed, batch, dtype: (normal(seed, (batch, *shape), dtype),),
-        oracle=functools.partial(losses.softmax, axis=axis, log=name == "log_softmax"),
+        oracle=functools.partial(oracles.softmax.softmax, axis=axis, log=name == "log_softmax"),
         names=("x",),
         batched=(True,),
         kernels=("softmax_forward", "softmax_backward"),
         forward_mode=name == "softmax",
+        rounds_products=name == "softmax",  # Its backward pass reads its result.
     )
 
 
@@ -97,7 +98,9 @@ def _cross_entropy(reduction):
         name=f"cross_entropy_{reduction}",
         op=functools.partial(data.cross_entropy, reduction=reduction, z_loss=0.1),
         make=make,
-        oracle=functools.partial(losses.cross_entropy, reduction=reduction, z_loss=0.1),
+        oracle=functools.partial(
+            oracles.cross_entropy.cross_entropy, reduction=reduction, z_loss=0.1
+        ),
         names=("logits", "labels", "weights", "class_weights")[: 2 if reduced else 4],
         batched=(True, True, True, False)[: 2 if reduced else 4],
         kernels=("cross_entropy",) * (1 if reduced else 2),
@@ -143,6 +146,7 @@ def _pyramid(boxes):
         return y, (fine + coarse, zeros)
 
     changes = {"name": "multiscale_roi_align", "names": ("pyramid", "boxes")}
+    changes["rounds_products"] = True  # JAX adds the two maps' rounded gradients.
     return dataclasses.replace(_roi("roi_align", boxes, "boxes"), op=op, oracle=oracle, **changes)
 
 
@@ -150,12 +154,12 @@ _BOXES = functools.partial(corners, height=4, width=5, beyond=0.1)
 _WINDOW = {"stride": (1, 2), "padding": ((1, 0), (1, 1)), "dilation": (1, 1)}
 
 
-def _patches(name, shape, **options):
+def _im2col(name, shape, **options):
     return Entry(
         name=name,
         op=functools.partial(getattr(jax_ops, name), kernel_size=(2, 3), **_WINDOW, **options),
         make=lambda seed, batch, dtype: (normal(seed, (batch, *shape), dtype),),
-        oracle=functools.partial(getattr(patches, name), size=(2, 3), **_WINDOW),
+        oracle=functools.partial(getattr(oracles.im2col, name), size=(2, 3), **_WINDOW),
         names=("x" if name == "im2col" else "cols",),
         batched=(True,),
         kernels=("im2col", "col2im")[:: 1 if name == "im2col" else -1],
@@ -189,11 +193,11 @@ def _convolution(name, kernel, kernels):
         name=name,
         op=functools.partial(getattr(jax_ops, name), **_WINDOW),
         make=make,
-        oracle=functools.partial(getattr(patches, name), groups=1, **_WINDOW),
+        oracle=functools.partial(getattr(oracles.conv, name), groups=1, **_WINDOW),
         names=("x", "kernel", "bias"),
         batched=(True, False, False),
         kernels=kernels,
-        composite=True,
+        rounds_products=True,
         picks=True,
     )
 
@@ -228,21 +232,21 @@ TABLE = [
         name="linear_cross_entropy",
         op=functools.partial(data.linear_cross_entropy, chunk_size=4),
         make=_linear_arrays,
-        oracle=losses.linear_cross_entropy,
+        oracle=oracles.linear_loss.linear_cross_entropy,
         names=("hidden", "kernel", "labels", "bias"),
         batched=(True, False, True, False),
         kernels=("cross_entropy",),
         loss=True,
         reduced=True,
         forward_mode=True,
-        composite=True,
+        rounds_products=True,
     ),
     _roi("roi_align", _BOXES, "boxes"),
     _roi("ps_roi_align", _BOXES, "boxes"),
     _pyramid(_BOXES),
     _roi("light_head_roi_align", fractions, "rois"),
-    _patches("im2col", (3, 4, 2)),
-    _patches("col2im", (3, 2, 12), output_size=(3, 4)),
+    _im2col("im2col", (3, 4, 2)),
+    _im2col("col2im", (3, 2, 12), output_size=(3, 4)),
     _convolution("conv", (2, 3, 4, 2), ("im2col", "col2im", "im2col")),
     _convolution("conv_transpose", (2, 3, 2, 4), ("col2im", "im2col", "im2col")),
     _activation("activation", activations.activation, [(6,)], ("x",), name="mish"),
@@ -265,4 +269,11 @@ TABLE = [
     ),
 ]
 
-every_op = pytest.mark.parametrize("entry", TABLE, ids=lambda entry: entry.name)
+
+def ops_where(condition):
+    entries = list(filter(condition, TABLE))
+    assert entries
+    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+
+
+every_op = ops_where(lambda entry: True)

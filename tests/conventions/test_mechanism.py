@@ -1,6 +1,7 @@
 """Programs that once defeated the mechanism that all ops share."""
 
 import functools
+import operator
 
 import jax
 import numpy as np
@@ -9,11 +10,11 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops
 from jax_ops._src.core import checks
-from tests.conventions.test_sharding import EXPLICIT, make_mesh, run
+from tests import expect
 from tests.cross_entropy import data
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 from tests.hinge.data import trees
-from tests.oracles import losses
+from tests.meshes import EXPLICIT, make_mesh, run
 
 
 def mapped_losses(soft):
@@ -30,11 +31,11 @@ def test_grad_of_vmap_of_a_mean_loss(route, soft):
     arrays, cotangent = mapped_losses(soft), np.float32([1, -2])
     op = jax.vmap(functools.partial(data.cross_entropy, implementation=route))
     each = [
-        losses.cross_entropy(*example, cotangent=c)
+        expect.cross_entropy(*example, cotangent=c)
         for c, *example in zip(cotangent, *arrays, strict=True)
     ]
-    expected = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
-    assert_close(jax.jit(with_gradients(op))(cotangent, *arrays), expected)
+    got = jax.jit(with_gradients(op))(cotangent, *arrays)
+    assert_close([jax.tree.map(operator.itemgetter(i), got) for i in range(2)], each)
 
 
 @pytest.mark.parametrize("implementation", [None, "cuda"])
@@ -73,7 +74,7 @@ def test_cross_entropy_in_a_shard_map_over_rows_or_classes_alone(route, manual):
     )
     specs = P("data", "model"), P("data")
     got = gradient_on_a_grid(op, manual, specs, P("data"), cotangent, *arrays)
-    assert_close(got, losses.cross_entropy(*arrays, cotangent=cotangent, reduction="none"))
+    assert_close(got, expect.cross_entropy(*arrays, cotangent=cotangent, reduction="none"))
 
 
 @pytest.mark.parametrize("log", [False, True])
@@ -81,7 +82,7 @@ def test_softmax_in_a_shard_map_over_rows_alone(route, log):
     x, cotangent, spec = normal(0, (4, 8)), normal(1, (4, 8)), P("data", "model")
     op = functools.partial(jax_ops.log_softmax if log else jax_ops.softmax, implementation=route)
     got = gradient_on_a_grid(op, "data", [spec], spec, cotangent, x)
-    assert_close(got, losses.softmax(x, log=log, cotangent=cotangent))
+    assert_close(got, expect.softmax(x, log=log, cotangent=cotangent))
 
 
 @pytest.mark.parametrize("in_a_file", [False, True])

@@ -1,6 +1,5 @@
-"""Every op, utility and layer under JAX's modes. Where lowering a program is enough, none runs."""
+"""JAX's modes beyond `check_op`: options, utilities, layers, and programs for a GPU."""
 
-import contextlib
 import functools
 import re
 
@@ -16,8 +15,10 @@ import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
 from jax_ops._src.activations.formulas import NAMES
+from jax_ops._src.testing.modes import check_needs_no_promotion
+from tests import expect
 from tests.conventions.table import TABLE, every_op
-from tests.helpers import assert_close, lowered_text, normal, of_floats, with_gradients
+from tests.helpers import assert_close, lowered_text, normal, of_floats
 from tests.hinge.data import trees
 
 X = normal(0, (2, 5, 6, 4))
@@ -135,37 +136,18 @@ def both_passes(function):
     return step
 
 
-@contextlib.contextmanager
-def no_promotion():
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        yield
-
-
-def check_needs_no_promotion(function, *arrays, platform):
-    expected = jax.eval_shape(function, *arrays)
-    with no_promotion():
-        lowered = jax.jit(function).trace(*arrays).lower(lowering_platforms=(platform,))
-    got, expected = (
-        [(a.shape, a.dtype) for a in jax.tree.leaves(t)] for t in (lowered.out_info, expected)
-    )
-    assert got == expected
-
-
 each_body = pytest.mark.parametrize(
     ("implementation", "platform"), [("xla", "cpu"), ("cuda", "cuda")]
 )
 
 
 @every_op
-@each_body
 @pytest.mark.parametrize(("data", "others"), [("bfloat16", "float32"), ("float32", "float64")])
 @pytest.mark.sampled
-def test_ops_need_no_promotion(entry, implementation, platform, data, others, as_if_built):
+def test_kernels_need_no_promotion(entry, data, others, as_if_built):
     arrays = (entry.arrays(dtype=data)[0], *entry.arrays(dtype=others)[1:])
     with jax.enable_x64(others == "float64"):
-        check_needs_no_promotion(
-            both_passes(entry.using(implementation)), *arrays, platform=platform
-        )
+        check_needs_no_promotion(both_passes(entry.using("cuda")), *arrays, platform="cuda")
 
 
 @each(VARIANTS)
@@ -193,13 +175,7 @@ def check_raises_no_alarm(function, *arrays):
         eager = function(*arrays)
     error, checked = jax.jit(checkify.checkify(function, checkify.all_checks))(*arrays)
     assert error.get() is None
-    assert_close(checked, eager)
-
-
-@every_op
-@pytest.mark.sampled
-def test_ops_raise_no_alarm(entry, implementation):
-    check_raises_no_alarm(both_passes(entry.using(implementation)), *entry.arrays())
+    assert_close(checked, expect.alike(eager))
 
 
 @each({name: VARIANTS[name] for name in ("multiscale_roi_align", "light_head_roi_align")})
@@ -217,19 +193,21 @@ def test_debug_nans_passes_each_step_with_jit_disabled(case):
     x = X[:, :2, :1]
     with jax.disable_jit(), jax.debug_nans():
         got = case(x)
-    assert_close(got, case(x))
+    assert_close(got, expect.alike(case(x)))
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled
 def test_layers_raise_no_alarm_and_run_with_jit_disabled(name):
     step = both_passes(layer("nnx", name))
     check_raises_no_alarm(step, X)
     with jax.disable_jit():
         got = step(X)
-    assert_close(got, step(X))
+    assert_close(got, expect.alike(step(X)))
 
 
 @every_op
+@pytest.mark.sampled
 def test_debug_nans_finds_a_nan(entry):
     first, *others = entry.arrays()
     with jax.debug_nans(), pytest.raises(FloatingPointError):
@@ -311,17 +289,6 @@ def test_policies_keep_products_and_nothing_else(entry, implementation):
         assert dots == nothing
 
 
-@every_op
-@pytest.mark.parametrize("policy", ["dots_saveable", "everything_saveable"])
-@pytest.mark.sampled
-def test_gradients_under_a_policy(entry, route, policy):
-    arrays = entry.arrays()
-    cotangent = entry.cotangent(arrays)
-    op = jax.checkpoint(entry.using(route), policy=getattr(POLICIES, policy))
-    got = jax.jit(with_gradients(op))(cotangent, *arrays)
-    assert_close(got, entry.expected(cotangent, *arrays))
-
-
 @pytest.mark.parametrize("api", ["nnx", "linen"])
 @pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "FullConv"])
 def test_a_saved_convolution_is_not_computed_again(api, name):
@@ -350,7 +317,7 @@ def check_export(function, least=3):
     """The image has one odd and one even side."""
     with jax.default_device(jax.devices("cpu")[0]):
         loaded = jax.export.deserialize(exported(function, "cpu", least=least).serialize())
-        assert_close(loaded.call(X), jax.jit(function)(X))
+        assert_close(loaded.call(X), expect.alike(jax.jit(function)(X)))
 
 
 # Its boxes are per image, so they have to follow a symbolic batch.
@@ -362,6 +329,7 @@ ANY_BATCH = VARIANTS | {
 
 
 @each(ANY_BATCH)
+@pytest.mark.sampled
 def test_export_for_any_batch_and_image(case):
     check_export(both_passes(case))
 
@@ -383,6 +351,7 @@ def test_export_of_utilities(case):
 
 
 @each_layer
+@pytest.mark.sampled
 def test_export_of_layers(api, name, as_if_built):
     check_export(layer(api, name), least=1)
     assert "@jax_ops_" in exported(layer(api, name, implementation="cuda"), "cuda").mlir_module()

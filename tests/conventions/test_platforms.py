@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from jax_ops._src.core import extension, primitive
-from tests.conventions.table import every_op
+from jax_ops._src.testing.transforms import DERIVATIVES
+from tests.conventions.table import every_op, ops_where
 from tests.helpers import assert_close, kernel_calls, lowered_text, of_floats, with_gradients
 
-pytestmark = [every_op, pytest.mark.usefixtures("as_if_built")]
+pytestmark = pytest.mark.usefixtures("as_if_built")
 
 
 @pytest.fixture(params=[None, "cuda"])
@@ -20,6 +21,7 @@ def on_kernels(request, entry):
     return "cuda" if entry.picks else request.param
 
 
+@every_op
 def test_cuda_programs_hold_the_kernels(entry, on_kernels):
     arrays, op = entry.arrays(), entry.using(on_kernels)
     assert kernel_calls(op, *arrays) == [entry.kernels[0]]
@@ -31,13 +33,15 @@ def test_cuda_programs_hold_the_kernels(entry, on_kernels):
 @pytest.mark.parametrize(
     ("implementation", "platform"), [("xla", "cuda"), (None, "cpu"), (None, "tpu"), (None, "rocm")]
 )
+@every_op
 def test_other_programs_hold_none(entry, implementation, platform):
     arrays = entry.arrays()
     step = with_gradients(entry.using(implementation))
     assert kernel_calls(step, entry.cotangent(arrays), *arrays, platform=platform) == []
 
 
-def test_no_scatter_of_a_lowering_subtracts(entry):
+@every_op
+def test_no_scatter_of_a_reference_subtracts(entry):
     """On a GPU, XLA would make it a compare-and-swap loop."""
     arrays = entry.arrays()
     text = lowered_text(with_gradients(entry.using("xla")), entry.cotangent(arrays), *arrays)
@@ -48,6 +52,7 @@ def test_no_scatter_of_a_lowering_subtracts(entry):
         assert not negated & set(re.findall(r'"stablehlo.scatter"\(.*, (%\w+)\)', function))
 
 
+@every_op
 def test_platform_is_read_at_lowering(entry):
     traced = jax.jit(entry.using(None)).trace(*entry.arrays())
     for platform in ("cpu", "cuda", "cpu"):
@@ -56,7 +61,7 @@ def test_platform_is_read_at_lowering(entry):
         assert entry.picks or (f"@jax_ops_{entry.kernels[0]}" in text) == (platform == "cuda")
 
 
-def test_vmap_is_one_call_in_each_pass(entry, on_kernels):
+def step_under_two_vmaps(entry, on_kernels):
     arrays = entry.arrays()
     axes = tuple(0 if batched else None for batched in entry.batched)
     op = jax.vmap(jax.vmap(entry.using(on_kernels), axes), axes)
@@ -64,43 +69,57 @@ def test_vmap_is_one_call_in_each_pass(entry, on_kernels):
         np.tile(a, (2, 3, *[1] * a.ndim)) if b else a
         for a, b in zip(arrays, entry.batched, strict=True)
     ]
-    step = with_gradients(op), jax.eval_shape(op, *stacked), *stacked
-    assert kernel_calls(*step) == sorted(entry.kernels)
-    if not entry.takes_deterministic or all(entry.batched):
-        return
-    # The parameters' gradients leave the kernel summed, not once for each example.
-    text = lowered_text(*step)
+    return with_gradients(op), jax.eval_shape(op, *stacked), *stacked
+
+
+@every_op
+def test_vmap_is_one_call_in_each_pass(entry, on_kernels):
+    assert kernel_calls(*step_under_two_vmaps(entry, on_kernels)) == sorted(entry.kernels)
+
+
+with_a_buffer_for_each_gradient = ops_where(lambda entry: "hinge_backward" in entry.kernels)
+
+
+@with_a_buffer_for_each_gradient
+def test_under_vmap_the_parameters_gradients_leave_the_kernel_summed(entry, on_kernels):
+    text = lowered_text(*step_under_two_vmaps(entry, on_kernels))
     assert "while" not in text
     assert "stablehlo.reduce" not in text
 
 
+@with_a_buffer_for_each_gradient
 def test_unwanted_gradients_are_empty_buffers(entry, on_kernels):
     op, (first, *others) = of_floats(entry.using(on_kernels), entry.arrays())
-    if entry.loss or entry.constant or entry.picks or entry.linear or len(set(entry.kernels)) == 1:
-        return  # Its kernel does not have a buffer for each gradient.
     text = lowered_text(jax.grad(lambda first: op(first, *others).sum()), first)
     (call,) = (line for line in text.splitlines() if f"@jax_ops_{entry.kernels[1]}" in line)
     assert call.count("tensor<0xf32>") == len(others)
 
 
+@every_op
 def test_cuda_is_refused_elsewhere(entry):
     with jax.default_device("cpu"), pytest.raises(RuntimeError, match="compiled for cpu"):
         entry.using("cuda")(*entry.arrays())
 
 
-def test_without_kernels_cuda_is_refused_and_the_default_warns_once(entry, monkeypatch):
+@every_op
+def test_without_kernels_cuda_is_refused(entry, monkeypatch):
     monkeypatch.setattr(extension, "obstacle", lambda: "there was no nvcc")
-    primitive._warn_once.cache_clear()
     with pytest.raises(RuntimeError, match="there was no nvcc"):
         kernel_calls(entry.using("cuda"), *entry.arrays(batch=11))
-    if entry.name == "activation":
-        return  # Its default is XLA in any case.
+
+
+@ops_where(lambda entry: entry.name != "activation")  # Its default is XLA in any case.
+def test_without_kernels_the_default_warns_once(entry, monkeypatch):
+    monkeypatch.setattr(extension, "obstacle", lambda: "there was no nvcc")
+    primitive._warn_once.cache_clear()
     with pytest.warns(UserWarning, match="there was no nvcc"):
         assert kernel_calls(entry.using(None), *entry.arrays(batch=11)) == []
     with warnings.catch_warnings(action="error"):
         assert kernel_calls(entry.using(None), *entry.arrays(batch=13)) == []
 
 
+@every_op
+@pytest.mark.sampled
 def test_export_for_two_platforms_and_any_batch(entry):
     arrays = entry.arrays()
     (batch,) = jax.export.symbolic_shape("batch")
@@ -113,6 +132,7 @@ def test_export_for_two_platforms_and_any_batch(entry):
     assert_close(loaded.call(*arrays), entry.expected(entry.cotangent(arrays), *arrays)[0])
 
 
+@every_op
 def test_export_of_both_passes_on_the_kernels_for_any_batch(entry):
     (batch,) = jax.export.symbolic_shape("batch")
     types = entry.types(batch)
@@ -121,3 +141,11 @@ def test_export_of_both_passes_on_the_kernels_for_any_batch(entry):
     export = jax.export.export(step, platforms=("cuda",), disabled_checks=allowed)
     text = export(jax.eval_shape(entry.using("cuda"), *types), *types).mlir_module()
     assert all(f"jax_ops_{kernel}" in text for kernel in entry.kernels)
+
+
+@ops_where(lambda entry: entry.linear or entry.forward_mode)
+def test_derivatives_that_the_kernels_do_not_refuse(entry):
+    first, *others = entry.arrays(batch=1)
+    for name in DERIVATIVES if entry.linear else ("jvp", "jacfwd"):
+        derivative = DERIVATIVES[name](lambda x: (entry.using("cuda")(x, *others) ** 3).sum())
+        assert kernel_calls(derivative, first)

@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 
 import jax_ops
@@ -11,13 +10,6 @@ def classes(seed, shape, count):
 
 def positive(seed, shape, dtype="float32"):
     return (0.1 + np.abs(normal(seed, shape))).astype(normal(0, (), dtype).dtype)
-
-
-def assert_each_close(got, expected, rtol=1e-5):
-    """Judges each element by its own size."""
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        assert a.shape == np.shape(b)
-        np.testing.assert_allclose(np.asarray(a, np.float64), np.asarray(b, np.float64), rtol=rtol)
 
 
 def cross_entropy(logits, labels, weights=None, class_weights=None, **options):

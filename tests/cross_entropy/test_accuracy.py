@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_ops
-from tests.cross_entropy.data import assert_each_close, positive
-from tests.helpers import with_gradients
-from tests.oracles import losses as oracle
+from tests import oracles
+from tests.cross_entropy.data import positive
+from tests.helpers import assert_close, with_gradients
 
 PRODUCERS = {
     "product": lambda x: x * 0.3,
@@ -34,7 +34,7 @@ def test_equal_logits_whatever_is_fused_in_front(implementation, producer, count
             lambda x, op=op: op(PRODUCERS[producer](x), implementation=implementation),
             compiler_options={"xla_backend_optimization_level": 3},
         )(x)
-        assert_each_close(got, np.full(got.shape, expected), 2**-8 if got.itemsize == 2 else 1e-6)
+        assert_close(got, np.full(got.shape, expected), 2**-8 if got.itemsize == 2 else 1e-6)
 
 
 def confident(count):
@@ -47,14 +47,14 @@ def confident(count):
 @pytest.mark.parametrize("count", [3, 1000])
 def test_a_dominant_class(implementation, count):
     x, labels, options = confident(count), np.ones(4, "int32"), {"implementation": implementation}
-    expected, _ = oracle.softmax(x, log=True, cotangent=x)
-    assert_each_close(expected[0, 1], -np.log1p((count - 1) * np.exp(-18)))
-    assert_each_close(jax_ops.log_softmax(x, **options), expected)
+    expected, _ = oracles.softmax.softmax(x, log=True, cotangent=x)
+    assert_close(expected[0, 1], -np.log1p((count - 1) * np.exp(-18)))
+    assert_close(jax_ops.log_softmax(x, **options), expected)
     for given in labels, np.eye(count, dtype="float32")[labels]:
         loss = jax_ops.cross_entropy(x, given, reduction="none", **options)
-        assert_each_close(loss, -expected[:, 1])
+        assert_close(loss, -expected[:, 1])
     fused = jax_ops.linear_cross_entropy(np.ones(1, "float32"), x[:1], labels[0], **options)
-    assert_each_close(fused, -expected[0, 1])
+    assert_close(fused, -expected[0, 1])
 
 
 def mixed_derivatives(loss, x, weights):
@@ -81,7 +81,7 @@ def test_mixed_derivatives_at_weight_zero(implementation, softcap):
 
     for loss, at in (plain, x), (fused, np.zeros_like(x)):
         got = jax.jit(functools.partial(mixed_derivatives, loss))(at, np.zeros(2, "float32"))
-        assert_each_close(got, [np.array([[-0.5, 0.5], [0, 0]])] * 2)
+        assert_close(got, [np.array([[-0.5, 0.5], [0, 0]])] * 2)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -102,13 +102,13 @@ def test_gradients_of_half_weights_are_rounded_once(implementation, form, dtype)
 
     _, got = jax.jit(with_gradients(loss))(np.float32(1), labels, ones, ones)
     every = np.ones((300, 2))
-    _, (_, *d_labels, d_weights, d_classes) = oracle.cross_entropy(
+    _, (_, *d_labels, d_weights, d_classes) = oracles.cross_entropy.cross_entropy(
         x, labels, every, ones, cotangent=1
     )
-    assert_each_close(d_weights.sum(0), np.array([-0.005, 0.005]), 1e-3)
+    assert_close(d_weights.sum(0), np.array([-0.005, 0.005]), 1e-3)
     # One rounding, and float32's error in terms that are 1000 times the size of their sum.
     rtol = float(jnp.finfo(dtype).eps) / 2 + 1e-3
-    assert_each_close(got[-2:], (d_weights.sum(0), d_classes), rtol)
+    assert_close(got[-2:], (d_weights.sum(0), d_classes), rtol)
     for d_got, d_expected in zip(got[:-2], d_labels, strict=True):
         far = labels == 1  # The gradients at the other classes are subnormal in float16.
-        assert_each_close(d_got[far], d_expected[far], float(jnp.finfo(dtype).eps) / 2)
+        assert_close(d_got[far], d_expected[far], float(jnp.finfo(dtype).eps) / 2)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ops
+from tests import expect
 from tests.cross_entropy.data import classes
-from tests.helpers import assert_close, normal, with_gradients
-from tests.oracles import losses as oracle
+from tests.helpers import assert_close, measure, normal, with_gradients
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
@@ -40,12 +40,12 @@ def test_more_than_2_to_the_32(shape, repeated):
     for log, function in enumerate((jax_ops.softmax, jax_ops.log_softmax)):
         op = functools.partial(function, axis=1, implementation="cuda")
         got = jax.jit(step, static_argnums=0)(op, cotangent, few)
-        assert_close(got, [oracle.softmax(few, axis=1, log=log, cotangent=cotangent)] * 2)
+        assert_close(got, [expect.softmax(few, axis=1, log=log, cotangent=cotangent)] * 2)
 
     options, cotangent = {"axis": 1, "reduction": "none"}, normal(2, labels.shape)
     op = functools.partial(jax_ops.cross_entropy, implementation="cuda", **options)
     got = jax.jit(step, static_argnums=0)(op, cotangent, few, labels)
-    assert_close(got, [oracle.cross_entropy(few, labels, cotangent=cotangent, **options)] * 2)
+    assert_close(got, [expect.cross_entropy(few, labels, cotangent=cotangent, **options)] * 2)
 
 
 def test_linear_cross_entropy():
@@ -57,4 +57,5 @@ def test_linear_cross_entropy():
         rows = jnp.tile(hidden, (repeats, 1)), kernel, jnp.tile(labels, repeats)
         return jax_ops.linear_cross_entropy(*rows, implementation="cuda")
 
-    assert_close(step(2**32 // (4 * 50_257) + 100, hidden, kernel), step(1, hidden, kernel))
+    expected = expect.repeated(measure(functools.partial(step, 1), hidden, kernel))
+    assert_close(step(2**32 // (4 * 50_257) + 100, hidden, kernel), expected)

@@ -8,9 +8,9 @@ from jax_ops._src.cross_entropy import cuda as loss_calls
 from jax_ops._src.cross_entropy.op import Options as Loss
 from jax_ops._src.softmax import cuda as softmax_calls
 from jax_ops._src.softmax.op import Options as Softmax
+from tests import expect
 from tests.cross_entropy.data import classes
 from tests.helpers import assert_close, normal
-from tests.oracles import losses as oracle
 
 STEP = 64
 LOSS = Loss(1, None, 0, 0, None, ("logits", "labels", "scale"), ("loss", "gradient"))
@@ -40,7 +40,7 @@ def test_row_lengths(first, dtype):
     ]
     results = jax.device_get(jax.jit(lambda inputs: [passes(*own) for own in inputs])(inputs))
     for got, (x, cotangent, labels, _) in zip(results, inputs, strict=True):
-        y, _ = oracle.softmax(x, cotangent=cotangent)
-        _, gradient = oracle.softmax(x, log=True, cotangent=cotangent)
-        loss = oracle.cross_entropy(x, labels, cotangent=1, reduction="none")
+        y, _ = expect.softmax(x, cotangent=cotangent)
+        _, gradient = expect.softmax(x, log=True, cotangent=cotangent)
+        loss = expect.cross_entropy(x, labels, cotangent=1, reduction="none")
         assert_close(got, (y, gradient, loss))

@@ -10,7 +10,7 @@ from jax.experimental import checkify
 
 import jax_ops
 from tests.cross_entropy.data import classes, cross_entropy, positive
-from tests.helpers import assert_close, floats, normal
+from tests.helpers import assert_close, floats, measure, normal
 
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 4.0, "num_classes": 5}
 
@@ -87,7 +87,7 @@ def assert_finite(results):
 
 
 @each_case
-@pytest.mark.parametrize("implementation", ["xla", None, "cuda"])
+@pytest.mark.parametrize("implementation", ["xla", "cuda"])
 def test_strict_promotion(as_if_built, case, implementation):
     step, arrays = step_of(case, implementation)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
@@ -108,6 +108,7 @@ def test_strict_promotion_with_one_float64_argument(x64, wide, reduction):
 
 
 @each_case
+@pytest.mark.sampled
 def test_debug_nans(implementation, case):
     """Without `jit` it sees every value that it would see with it, and more."""
     step, arrays = step_of(case, implementation)
@@ -122,6 +123,7 @@ def test_debug_nans_reports_a_bad_label(implementation):
 
 
 @each_case
+@pytest.mark.sampled
 def test_checkify(implementation, case):
     step, arrays = step_of(case, implementation)
     error, results = jax.jit(checkify.checkify(step, checkify.all_checks))(*arrays)
@@ -160,4 +162,4 @@ def test_export_with_every_size_symbolic():
     types = jax.export.symbolic_args_specs(arrays, ("b, t, d", "d, c", "b, t", "b, t", "c"))
     with jax.default_device("cpu"):
         exported = jax.export.export(step, platforms=("cpu",))(*types)
-        assert_close(exported.call(*arrays), step(*arrays))
+        assert_close(exported.call(*arrays), measure(step, *arrays))

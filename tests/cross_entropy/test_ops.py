@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops
-from tests.cross_entropy.data import assert_each_close, classes, cross_entropy, positive
+from tests import expect
+from tests.cross_entropy.data import classes, cross_entropy, positive
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
-from tests.oracles import losses as oracle
 
 REDUCTIONS = ["none", "sum", "mean"]
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -23,7 +23,7 @@ def check(implementation, *arrays, cotangent=None, **options):
     if cotangent is None:
         result = jax.eval_shape(op, *arrays)
         cotangent = positive(9, result.shape, result.dtype)
-    loss, gradients = oracle.cross_entropy(*arrays, cotangent=cotangent, **options)
+    loss, gradients = expect.cross_entropy(*arrays, cotangent=cotangent, **options)
 
     @jax.jit
     def step(*arrays):
@@ -145,8 +145,8 @@ def test_zero_total_weight(implementation, why):
 def test_float16_under_a_loss_scale(implementation):
     x, labels = normal(0, (4000, 500), "float16"), classes(1, (4000,), 500)
     _, (got,) = check(implementation, x, labels, cotangent=np.float32(2**15))
-    _, (expected,) = oracle.cross_entropy(x, labels, cotangent=2**15)
-    np.testing.assert_allclose(got, expected, rtol=2**-10, atol=2**-24)
+    _, (expected,) = expect.cross_entropy(x, labels, cotangent=2**15)
+    np.testing.assert_allclose(got, expected.value, rtol=2**-10, atol=2**-24)
 
 
 def test_labels_are_compared_by_value(implementation):
@@ -158,7 +158,7 @@ def test_labels_are_compared_by_value(implementation):
 def test_weights_broadcast_and_may_be_a_mask(implementation):
     x, labels, mask = normal(0, (3, 4, 5)), classes(1, (3, 4), 5), np.array([1, 0, 1, 1], bool)
     got = cross_entropy(x, labels, mask, implementation=implementation)
-    assert_close(got, oracle.cross_entropy(x, labels, np.tile(mask, (3, 1)), cotangent=1)[0])
+    assert_close(got, expect.cross_entropy(x, labels, np.tile(mask, (3, 1)), cotangent=1)[0])
 
 
 def test_mean_of_millions_of_rows(implementation):
@@ -192,13 +192,13 @@ def test_caffe2_losses(implementation, as_if_built):
     x, labels, weights = normal(0, (4, 2, 3)), classes(1, (4, 1), 6), positive(2, (4,))
     options = {"scale": 3.0, "implementation": implementation}
     p, loss = jax_ops.softmax_with_loss(x, labels, weights, **options)
-    expected, _ = oracle.cross_entropy(x.reshape(4, 6), labels[:, 0], weights, cotangent=1)
-    assert_close((p, loss), (jax.nn.softmax(x, (1, 2)), 3 * expected))
+    expected, _ = expect.cross_entropy(x.reshape(4, 6), labels[:, 0], weights, cotangent=1)
+    assert_close((p, loss), (jax.nn.softmax(x, (1, 2)), 3 * expected.value))
 
     labels = classes(1, (4, 3), 3) - 1
     p, loss = jax_ops.spatial_softmax_with_loss(x, labels, channel_axis=1, **options)
-    expected, _ = oracle.cross_entropy(x, labels, axis=1, ignore_index=-1, cotangent=1)
-    assert_close((p, loss), (jax.nn.softmax(x, 1), 3 * expected))
+    expected, _ = expect.cross_entropy(x, labels, axis=1, ignore_index=-1, cotangent=1)
+    assert_close((p, loss), (jax.nn.softmax(x, 1), 3 * expected.value))
 
     unused = kernel_calls(lambda *a: jax_ops.softmax_with_loss(*a)[1], x, labels[:, 0])
     assert unused == ["cross_entropy"]
@@ -210,10 +210,10 @@ def test_caffe2_losses(implementation, as_if_built):
 def test_shapes_of_softmax_with_loss(implementation, label_shape, weight_shape):
     x, labels, weights = normal(0, (2, 3, 4)), classes(1, label_shape, 4), positive(2, weight_shape)
     p, loss = jax_ops.softmax_with_loss(x, labels, weights, axis=2, implementation=implementation)
-    expected, _ = oracle.cross_entropy(
+    expected, _ = expect.cross_entropy(
         x.reshape(6, 4), labels.ravel(), weights.ravel(), cotangent=1
     )
-    assert_each_close((p, loss), (oracle.softmax(x, cotangent=x)[0], expected))
+    assert_close((p, loss), (expect.softmax(x, cotangent=x)[0], expected.value))
 
 
 @pytest.mark.parametrize(
@@ -260,3 +260,13 @@ def test_the_spatial_loss_names_its_own_axis_argument():
 def test_mistakes(change, error):
     with pytest.raises(error, match=f"^{next(iter(change))} must"):
         jax_ops.cross_entropy(**{"logits": np.ones((2, 3)), "labels": np.ones(2, int)} | change)
+
+
+def test_labels_that_are_a_slice_at_an_odd_offset(implementation):
+    """As the next tokens of a language model are. XLA passes them in place."""
+    x, tokens = normal(0, (65, 10)), classes(1, (66,), 10)
+    op = functools.partial(jax_ops.cross_entropy, implementation=implementation)
+    got = jax.jit(lambda x, t: op(x, t[1:]))(x, tokens)
+    both = jax.jit(jax.value_and_grad(lambda x, t: op(x, t[1:])))(x, tokens)
+    loss, gradients = expect.cross_entropy(x, tokens[1:], cotangent=1)
+    assert_close((got, both), (loss, loss, gradients))

@@ -11,9 +11,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
-from tests.conventions.test_sharding import AUTO, EXPLICIT, each_axis_type, make_mesh
+from tests import expect
 from tests.cross_entropy.data import (
-    assert_each_close,
     classes,
     cross_entropy,
     linear_cross_entropy,
@@ -21,7 +20,7 @@ from tests.cross_entropy.data import (
 )
 from tests.cross_entropy.test_accuracy import confident, mixed_derivatives
 from tests.helpers import assert_close, normal, with_gradients
-from tests.oracles import losses as oracle
+from tests.meshes import AUTO, EXPLICIT, each_axis_type, make_mesh
 
 pytestmark = pytest.mark.sampled
 ROWS, CLASSES = 8, 64
@@ -54,7 +53,7 @@ def test_softmax(route, axis_type, log):
     x[0, :32], x[1] = -np.inf, -np.inf
     op = functools.partial(jax_ops.log_softmax if log else jax_ops.softmax, implementation=route)
     got, traffic = run(with_gradients(op), axis_type, (GRID, GRID), (cotangent, x))
-    assert_close(got, oracle.softmax(x, log=log, cotangent=cotangent))
+    assert_close(got, expect.softmax(x, log=log, cotangent=cotangent))
     assert traffic <= ROWS or route == "cuda"
 
 
@@ -67,7 +66,7 @@ def test_training_step(route, axis_type):
     ((loss, stats), gradient), traffic = run(
         jax.value_and_grad(op, has_aux=True), axis_type, specs, arrays
     )
-    expected, (d_x, *_) = oracle.cross_entropy(*arrays, cotangent=1, **OPTIONS)
+    expected, (d_x, *_) = expect.cross_entropy(*arrays, cotangent=1, **OPTIONS)
     assert_close((loss, gradient), (expected, d_x))
     assert stats.prediction.tolist() == x[:, :60].argmax(1).tolist()
     assert traffic <= 2 * ROWS
@@ -81,7 +80,7 @@ def test_every_gradient_of_each_row(route, axis_type, soft):
     specs = P("data"), GRID, GRID if soft else P("data"), P("data"), P("model")
     got, traffic = run(with_gradients(op), axis_type, specs, (cotangent, *arrays))
     assert_close(
-        got, oracle.cross_entropy(*arrays, cotangent=cotangent, reduction="none", **OPTIONS)
+        got, expect.cross_entropy(*arrays, cotangent=cotangent, reduction="none", **OPTIONS)
     )
     assert traffic <= CLASSES  # The class weights' gradient.
 
@@ -96,7 +95,7 @@ def test_axis_name(route, check_vma):
     specs = P(None, "model"), P(), P(), P("model")
     op = jax.shard_map(op, in_specs=specs, out_specs=P(), check_vma=check_vma)
     got, _ = run(with_gradients(op), EXPLICIT, (P(), *specs), (np.float32(2), *arrays))
-    assert_close(got, oracle.cross_entropy(*arrays, cotangent=2, label_smoothing=0.1))
+    assert_close(got, expect.cross_entropy(*arrays, cotangent=2, label_smoothing=0.1))
 
 
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
@@ -112,7 +111,7 @@ def test_linear(route, axis_type, reduction):
     op = functools.partial(linear_cross_entropy, chunk_size=16, implementation=route, **options)
     specs = P(), P("data"), P(None, "model"), P("data"), P("model")
     got, traffic = run(with_gradients(op), axis_type, specs, (np.float32(2), *arrays))
-    assert_close(got, oracle.linear_cross_entropy(*arrays, cotangent=2, **options))
+    assert_close(got, expect.linear_cross_entropy(*arrays, cotangent=2, **options))
     assert traffic <= 2 * CLASSES  # The kernel's gradient. A chunk of logits is 8 times that.
 
 
@@ -124,8 +123,8 @@ def test_a_dominant_class(route, axis_type):
 
     x = confident(CLASSES)
     got, _ = run(both, axis_type, (GRID, P("data")), (x, np.ones(4, "int32")))
-    expected, _ = oracle.softmax(x, log=True, cotangent=x)
-    assert_each_close(got, (expected, -expected[:, 1]))
+    expected, _ = expect.softmax(x, log=True, cotangent=x)
+    assert_close(got, (expected, -expected.value[:, 1]))
 
 
 @pytest.mark.parametrize("implementation", ["xla", None])
@@ -139,7 +138,7 @@ def test_mixed_derivatives_at_weight_zero(implementation):
 
     step = functools.partial(mixed_derivatives, loss)
     got, _ = run(step, AUTO, (P(None, "model"), P()), (x, np.zeros(2, "float32")))
-    assert_each_close(got, [np.array([[-0.75, 0.25, 0.25, 0.25], [0, 0, 0, 0]])] * 2)
+    assert_close(got, [np.array([[-0.75, 0.25, 0.25, 0.25], [0, 0, 0, 0]])] * 2)
 
 
 def sharded_head(route, fused):
@@ -155,7 +154,7 @@ def sharded_head(route, fused):
             )
         return cross_entropy(hidden @ kernel + bias, labels, implementation=route, **options)
 
-    expected = oracle.linear_cross_entropy(
+    expected = expect.linear_cross_entropy(
         hidden, kernel, labels, bias, weights=weights, cotangent=1
     )
     specs = P(), P(None, "model"), P("model"), P(), P()
@@ -215,4 +214,4 @@ def test_linear_under_a_sharded_vmap(route):
     step, cotangent = with_gradients(jax.vmap(op, (0, None, 0, None))), normal(4, (4, 3))
     specs = P("data"), P("data"), P(), P("data"), P()
     got, _ = run(step, EXPLICIT, specs, (cotangent, *arrays))
-    assert_close(got, oracle.linear_cross_entropy(*arrays, cotangent=cotangent, reduction="none"))
+    assert_close(got, expect.linear_cross_entropy(*arrays, cotangent=cotangent, reduction="none"))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops
+from tests import expect
 from tests.helpers import assert_close, normal, with_gradients
 from tests.hinge.data import trees
 
@@ -41,8 +42,8 @@ def test_conv(channels, outputs, extra, stride, channel_axis):
     )
     cotangent = normal(2, jax.eval_shape(op, few, *parameters).shape)
     xla = with_gradients(functools.partial(op, implementation="xla"))
-    y, (d_x, *sums) = xla(cotangent, few, *parameters)
-    repeats = 2**32 // max(few.size, y.size) + 100
+    y, (d_x, *sums) = expect.alike(xla(cotangent, few, *parameters))
+    repeats = 2**32 // max(few.size, cotangent.size) + 100
 
     def repeated(array):
         return jnp.broadcast_to(array, (repeats, *array.shape))

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops
+from tests import expect
 from tests.helpers import assert_close, assert_equal, normal, with_gradients
 from tests.hinge.data import trees
-from tests.oracles import hinge as oracle
 
 each_kind = pytest.mark.parametrize("kind", ["tree", "fern"])
 kinds, layouts = st.sampled_from(["tree", "fern"]), st.sampled_from([-1, 1])
@@ -35,14 +35,16 @@ def run(op, x, parameters, channel_axis=-1, cotangent=None):
 def check_forest(x, parameters, *, kind="tree", channel_axis=-1, cotangent=None, **options):
     op = functools.partial(jax_ops.hinge_forest, kind=kind, **options)
     cotangent, got = run(op, x, parameters, channel_axis, cotangent)
-    assert_close(got, oracle.forest(x, *parameters, kind=kind, cotangent=cotangent))
+    assert_close(got, expect.hinge("forest", x, *parameters, kind=kind, cotangent=cotangent))
     return got
 
 
 def check_conv(x, parameters, size, geometry, *, kind="tree", channel_axis=-1, **options):
     op = functools.partial(jax_ops.hinge_conv, kernel_size=size, kind=kind, **geometry, **options)
     cotangent, got = run(op, x, parameters, channel_axis)
-    assert_close(got, oracle.conv(x, *parameters, size, kind=kind, cotangent=cotangent, **geometry))
+    assert_close(
+        got, expect.hinge("conv", x, *parameters, size, kind=kind, cotangent=cotangent, **geometry)
+    )
     return got
 
 
@@ -184,7 +186,7 @@ def test_nan_cotangent_of_a_bad_walk_goes_nowhere(implementation):
 
     gradient = jax.jit(jax.grad(loss, (0, 1, 2)))
     d_x, *others = gradient(x, *parameters[::2])
-    assert_close(others, gradient(np.delete(x, 5, 0), *parameters[::2])[1:])
+    assert_close(others, expect.alike(gradient(np.delete(x, 5, 0), *parameters[::2])[1:]))
     assert not d_x[5].any()
 
 
@@ -222,10 +224,8 @@ def test_each_tree_is_accurate_whatever_the_others_cotangents(implementation, ex
         jax_ops.hinge_forest, deterministic=deterministic, implementation=implementation
     )
     _, (_, got) = run(op, x, parameters, cotangent=cotangent)
-    _, expected = oracle.forest(x, *parameters, cotangent=cotangent)
-    assert_close(got[0], expected[0])
-    for tree in range(6):
-        assert_close([g[tree] for g in got[1:]], [g[tree] for g in expected[1:]])
+    _, expected = expect.hinge("forest", x, *parameters, cotangent=cotangent)
+    assert_close(got, expected)
 
 
 @pytest.mark.gpu
@@ -233,10 +233,10 @@ def test_each_tree_is_accurate_whatever_the_others_cotangents(implementation, ex
 def test_sums_over_millions_of_pixels_stay_accurate(extra):
     x, parameters, count = normal(0, (1, 4)), trees(1, (2,), 2, 4, extra=extra), 3_000_000
     cotangent = normal(2, (1, 2, *extra))
-    _, (_, *once) = oracle.forest(x, *parameters, cotangent=cotangent)
+    _, (_, *once) = expect.hinge("forest", x, *parameters, cotangent=cotangent)
     many = np.repeat(x, count, 0), parameters, -1, np.repeat(cotangent, count, 0)
     _, (_, (_, *sums)) = run(jax_ops.hinge_forest, *many)
-    assert_close([total / count for total in sums], once)
+    assert_close([total / count for total in sums], expect.repeated(once))
 
 
 @pytest.mark.gpu
@@ -265,7 +265,7 @@ def test_forms_of_padding(padding, pairs):
     x, parameters = normal(0, (1, 6, 5, 1)), trees(1, (2, 1), 2, 12)
     geometry = {"stride": (2, 1), "dilation": (1, 1)}
     y = jax_ops.hinge_conv(x, *parameters, (3, 4), padding=padding, **geometry)
-    assert_close(y, oracle.conv(x, *parameters, (3, 4), padding=pairs, **geometry)[0])
+    assert_close(y, expect.hinge("conv", x, *parameters, (3, 4), padding=pairs, **geometry)[0])
 
 
 @pytest.mark.parametrize(
@@ -288,10 +288,10 @@ def test_axes_longer_than_a_grid(images, length, channels, outputs, extra):
     x, parameters = normal(0, (images, length, channels)), trees(1, (outputs, 1), 6, 2, extra=extra)
     op = functools.partial(jax_ops.hinge_conv, kernel_size=2, padding=1)
     kernel, xla = (functools.partial(op, implementation=name) for name in ("cuda", "xla"))
-    assert_close(run(kernel, x, parameters)[1], run(xla, x, parameters)[1])
+    assert_close(run(kernel, x, parameters)[1], expect.alike(run(xla, x, parameters)[1]))
 
 
-def test_memory_of_the_lowering_does_not_grow_with_channels_or_depth():
+def test_memory_of_the_reference_does_not_grow_with_channels_or_depth():
     def scratch(channels, depth):
         op = functools.partial(jax_ops.hinge_conv, kernel_size=3, padding=1, implementation="xla")
         x = jax.ShapeDtypeStruct((*result.shape[:-1], channels), "float32")

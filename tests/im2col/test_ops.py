@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 from jax_ops import col2im, im2col
-from tests.conv import data
+from tests import expect
 from tests.helpers import (
     assert_close,
     assert_equal,
@@ -18,7 +18,7 @@ from tests.helpers import (
     normal,
     with_gradients,
 )
-from tests.oracles import patches as oracle
+from tests.im2col import data
 
 
 @hypothesis.given(
@@ -33,10 +33,11 @@ def test_against_the_oracle(implementation, geometry, channels, batch, axis, dty
     options = {"kernel_size": size, "implementation": implementation, **window}
     x = normal(0, (batch, *image, channels), dtype)
     columns = normal(1, jax.eval_shape(functools.partial(im2col, **options), x).shape, dtype)
-    unfolded, (folded,) = oracle.im2col(x, cotangent=columns, size=size, **window)
+    unfolded, (folded,) = expect.im2col(x, cotangent=columns, size=size, **window)
     if axis == 1:
-        x, folded = map(data.planar, (x, folded))
-        columns, unfolded = (data.planar_columns(a, math.prod(size)) for a in (columns, unfolded))
+        planar_columns = functools.partial(data.planar_columns, taps=math.prod(size))
+        x, folded = data.planar(x), folded.map(data.planar)
+        columns, unfolded = planar_columns(columns), unfolded.map(planar_columns)
     forward = functools.partial(im2col, channel_axis=axis, **options)
     adjoint = functools.partial(col2im, output_size=image, channel_axis=axis, **options)
     with jax.enable_x64(dtype == "float64"):
@@ -44,7 +45,7 @@ def test_against_the_oracle(implementation, geometry, channels, batch, axis, dty
             lambda: (with_gradients(forward)(columns, x), with_gradients(adjoint)(x, columns))
         )()
     assert_close(got, (unfolded, folded, folded, unfolded))
-    assert_equal(got[0][0], unfolded.astype(x.dtype))
+    assert_equal(got[0][0], unfolded.value.astype(x.dtype))
 
 
 @pytest.mark.parametrize("axis", [-1, 1])
@@ -96,7 +97,7 @@ def test_derivatives_of_any_order_run_on_the_kernels(as_if_built):
 
 
 @pytest.mark.parametrize(("shape", "size"), [((1, 32, 32, 1), 16), ((1, 4096, 1), 1024)])
-def test_the_lowering_stays_short_for_large_windows(shape, size):
+def test_the_reference_stays_short_for_large_windows(shape, size):
     op = functools.partial(im2col, kernel_size=size, implementation="xla")
     step = with_gradients(op), jax.eval_shape(op, normal(0, shape)), normal(0, shape)
     assert len(lowered_text(*step).splitlines()) < 350

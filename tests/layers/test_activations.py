@@ -4,8 +4,8 @@ from flax import nnx
 
 import jax_ops.linen
 import jax_ops.nnx
+from tests import expect
 from tests.helpers import assert_close, normal
-from tests.oracles import activations as oracle
 
 X = normal(0, (2, 5, 3), "bfloat16")
 
@@ -30,6 +30,6 @@ def test_layer(build, implementation):
     inits = dict.fromkeys(("scale_init", "bias_init"), jax.nn.initializers.normal(1))
     y, entries = build("Mish", dtype="bfloat16", implementation=implementation, **inits)
     assert (y.dtype, entries["scale"].dtype) == ("bfloat16", "float32")
-    assert_close(y, oracle.scale_bias(X, **entries, name="mish", cotangent=X)[0])
+    assert_close(y, expect.scale_bias(X, **entries, name="mish", cotangent=X)[0])
     with pytest.raises(ValueError, match="activation must be one of"):
         build("mesh")

@@ -9,6 +9,7 @@ from flax import nnx
 import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
+from tests import expect
 from tests.helpers import assert_close, assert_equal, normal
 
 X = normal(0, (2, 7, 6, 4))
@@ -49,8 +50,8 @@ def test_forest_is_the_op(build, implementation):
 
 def test_batch_axes(build):
     layer, _ = build("HingeConv", 3, (3, 3), 2)
-    assert_close(layer(X[0]), layer(X)[0])
-    assert_close(layer(X[None]), layer(X)[None])
+    assert_close(layer(X[0]), expect.alike(layer(X)[0]))
+    assert_close(layer(X[None]), expect.alike(layer(X)[None]))
     layer, _ = build("HingeConv", 3, 3, 2, x=X[0])
     assert layer(X[0]).shape == (7, 6, 3)
     with pytest.raises(ValueError, match="kernel_size must have one entry for each spatial axis"):

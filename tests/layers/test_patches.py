@@ -10,6 +10,7 @@ from jax import lax
 import jax_ops
 import jax_ops.linen
 import jax_ops.nnx
+from tests import expect
 from tests.helpers import assert_close, assert_equal, kernel_calls, normal
 
 X = normal(0, (2, 5, 6, 4))
@@ -89,7 +90,7 @@ def test_stand_ins_match_flax(api, name, options, implementation):
 
     got, expected = step(ours), step(theirs)
     assert got[0].dtype == expected[0].dtype
-    assert_close(got, expected)
+    assert_close(got, expect.alike(expected, expected[0].dtype))
 
 
 @each_api
@@ -132,6 +133,7 @@ def test_full_conv_is_the_op(api, implementation):
     expected = jax_ops.conv_transpose(
         X, **entries, stride=(2, 1), dilation=(1, 2), groups=2, **shared
     )
+    expected = expect.alike(expected)
     assert_close(layer(state, X), expected)
     assert_close(layer(state, X[1]), expected[1])
 
@@ -164,7 +166,7 @@ def test_full_conv_under_norms(norm):
 
     for function in (with_nnx, with_linen):
         assert jnp.abs(function(1.0)).max() > 0
-        assert_close(function(8.0), function(1.0))
+        assert_close(function(8.0), expect.alike(function(1.0)))
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 from jax import lax
 
 import jax_ops
-from tests.cross_entropy.data import assert_each_close, classes, linear_cross_entropy, positive
-from tests.helpers import assert_close, lowered_text, normal, with_gradients
-from tests.oracles import losses as oracle
+from tests import expect
+from tests.cross_entropy.data import classes, linear_cross_entropy, positive
+from tests.helpers import assert_close, lowered_text, measure, normal, with_gradients
 
 
 def arrays(rows, depth=6, count=11, dtype="float32"):
@@ -48,7 +48,7 @@ def test_every_option(implementation, rows, chunk_size, reduction, transposed):
     got = jax.jit(with_gradients(op))(cotangent, hidden, kernel, labels, bias)
     assert_close(
         got,
-        oracle.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=cotangent, **options),
+        expect.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=cotangent, **options),
     )
 
 
@@ -61,13 +61,14 @@ def test_stats_and_gradients_of_weights(implementation):
                 *arrays, labels, weights=weights, class_weights=class_weights, return_stats=True
             )
 
-        step = jax.value_and_grad(loss, (0, 1), has_aux=True)
-        return jax.jit(step)(positive(4, (9,)), positive(5, (11,)))
+        return jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))
 
     fused = functools.partial(
         jax_ops.linear_cross_entropy, chunk_size=4, implementation=implementation
     )
-    assert_close(both(fused, hidden, kernel), both(jax_ops.cross_entropy, hidden @ kernel))
+    weights = positive(4, (9,)), positive(5, (11,))
+    expected = measure(both(jax_ops.cross_entropy, hidden @ kernel), *weights)
+    assert_close(both(fused, hidden, kernel)(*weights), expected)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -76,7 +77,7 @@ def test_nan_in_an_ignored_row_reaches_no_gradient(implementation, reduction):
     weights, labels[2], labels[6] = np.float32(np.arange(8) != 4), -100, 77
     options = {"weights": weights, "reduction": reduction}
     cotangent = np.ones(8 if reduction == "none" else (), "float32")
-    expected = oracle.linear_cross_entropy(
+    expected = expect.linear_cross_entropy(
         hidden, kernel, labels, bias, cotangent=cotangent, **options
     )
     hidden[2::2] = np.nan
@@ -99,7 +100,7 @@ def test_parameter_gradients_are_summed_in_float32(implementation, dtype, reduct
     step = jax.jit(jax.grad(lambda *a: op(*a).sum(), (1, 3)))
     got = step(hidden.repeat(3000, 0), kernel, labels.repeat(3000), bias)
     assert_close(
-        got, oracle.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=3000)[1][1:]
+        got, expect.linear_cross_entropy(hidden, kernel, labels, bias, cotangent=3000)[1][1:]
     )
 
 
@@ -155,7 +156,7 @@ def test_the_kernels_gradient_is_not_rounded_for_each_chunk(implementation, dtyp
     hidden, labels = jnp.array([[4096], [-4096], [1], [0]], dtype), np.ones(4, "int32")
     options = {"chunk_size": 2, "reduction": reduction, "implementation": implementation}
     step = jax.grad(lambda k: jax_ops.linear_cross_entropy(hidden, k, labels, **options).sum())
-    assert_each_close(jax.jit(step)(jnp.zeros((1, 2), dtype)), np.array([[0.5, -0.5]]))
+    assert_close(jax.jit(step)(jnp.zeros((1, 2), dtype)), np.array([[0.5, -0.5]]), rtol=1e-5)
 
 
 def products(function, *args):

@@ -1,0 +1,14 @@
+"""Slow NumPy loops that share no code with the library."""
+
+from tests.oracles import activations, conv, cross_entropy, hinge, im2col, linear_loss, roi, softmax
+
+__all__ = [
+    "activations",
+    "conv",
+    "cross_entropy",
+    "hinge",
+    "im2col",
+    "linear_loss",
+    "roi",
+    "softmax",
+]

@@ -24,7 +24,8 @@ def walk(features, thresholds, ordinals, kind, real):
 
 
 class _Sums:
-    def __init__(self, x, thresholds, ordinals, weights, kind, shape, cotangent):
+    def __init__(self, x, thresholds, ordinals, weights, kind, shape, cotangent, signed):
+        self.signed = signed
         double = any(a.dtype == np.float64 for a in (x, thresholds, weights))
         self.real, self.kind = np.float64 if double else np.float32, kind
         self.x, self.thresholds, self.weights = (
@@ -47,16 +48,20 @@ class _Sums:
         with np.errstate(invalid="ignore"):
             self.y[output] += self.weights[tree][leaf] * abs(margin)
             d_weights[(*tree, leaf)] += self.cotangent[output] * abs(margin)
-            slope = np.sign(margin) * np.sum(self.cotangent[output] * self.weights[tree][leaf])
+            sign = np.sign(margin) if self.signed else abs(np.sign(margin))
+            slope = sign * np.sum(self.cotangent[output] * self.weights[tree][leaf])
             d_thresholds[(*tree, node)] -= slope
             if (source := sources[int(self.ordinals[tree][node])]) is not None:
                 d_x[source] += slope
 
 
-def forest(x, thresholds, ordinals, weights, *, kind="tree", cotangent=None):
-    """The result, and the gradients of x, thresholds and weights."""
+def forest(x, thresholds, ordinals, weights, *, kind="tree", cotangent=None, signed=True):
+    """The result, and the gradients of x, thresholds and weights.
+
+    Unless `signed`, every margin passes its gradient on as a positive one does.
+    """
     shape = (*x.shape[:-1], len(weights), *weights.shape[2:])
-    sums = _Sums(x, thresholds, ordinals, weights, kind, shape, cotangent)
+    sums = _Sums(x, thresholds, ordinals, weights, kind, shape, cotangent, signed)
     for pixel in np.ndindex(x.shape[:-1]):
         sources = [(*pixel, c) for c in range(x.shape[-1])]
         for o in range(len(weights)):
@@ -76,6 +81,7 @@ def conv(
     dilation,
     kind="tree",
     cotangent=None,
+    signed=True,
 ):
     """The same for a convolution. Each window option has one entry an axis."""
     images, *spatial, channels = x.shape
@@ -86,7 +92,7 @@ def conv(
         for n, k, s, (low, high), d in zip(spatial, size, stride, padding, dilation, strict=True)
     ]
     shape = (images, *map(len, starts), outputs, *weights.shape[3:])
-    sums = _Sums(x, thresholds, ordinals, weights, kind, shape, cotangent)
+    sums = _Sums(x, thresholds, ordinals, weights, kind, shape, cotangent, signed)
     for n, *position in np.ndindex(shape[: x.ndim - 1]):
         corner = np.array([start[i] for start, i in zip(starts, position, strict=True)])
         points = [corner + np.multiply(tap, dilation) for tap in np.ndindex(*size)]

@@ -1,5 +1,6 @@
 """Small calls that together reach every kernel, for the tests and for compute-sanitizer."""
 
-from tests.paths import activations, hinge, losses, patches, roi
+from tests.paths import activations, cross_entropy, hinge, im2col, roi, softmax
 
-CASES = [*hinge.cases(), *losses.cases(), *roi.cases(), *patches.cases(), *activations.cases()]
+FAMILIES = hinge, softmax, cross_entropy, roi, im2col, activations
+CASES = [case for family in FAMILIES for case in family.cases()]

@@ -3,8 +3,10 @@ import functools
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
-from tests import spy
+from jax_ops._src.testing.comparison import is_floating
+from tests import expect, spy
 from tests.helpers import normal, with_gradients
 
 NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
@@ -18,7 +20,8 @@ class Case:
     op: Callable  # (*arrays, implementation) -> one array
     make: Callable  # () -> arrays
     reproducible: bool = True  # Whether the gradients are, as well as the result.
-    long_sums: bool = False  # XLA's CPU code would lose more in float32 than the tolerance.
+    terms: Callable = expect.homogeneous  # One of tests/expect.py, with its options.
+    in_float64: bool = True  # For the reference, unless float32's rounding decides between samples.
 
     def lower(self, implementation):
         """The program for the result and the gradients, and its arguments."""
@@ -31,6 +34,18 @@ class Case:
         with spy.installed():
             return self.lower("cuda")
 
-    def run(self, implementation):
-        lowered, arrays = self.lower(implementation)
-        return lowered.compile()(*arrays)
+    def expected(self, cotangent, *arrays):
+        """From the reference, on the CPU: its loops would wait for a GPU that is shared."""
+        step = jax.jit(with_gradients(functools.partial(self.op, implementation="xla")))
+
+        def wide(array):
+            if not is_floating(array):
+                return array
+            return np.asarray(array, "float64" if self.in_float64 else "float32")
+
+        def truth(*arrays, cotangent):
+            with jax.default_device("cpu"), jax.enable_x64(self.in_float64):
+                return jax.device_get(step(*map(wide, (cotangent, *arrays))))
+
+        cotangent, *arrays = jax.device_get((cotangent, *arrays))
+        return self.terms(*arrays, cotangent=cotangent, truth=truth)

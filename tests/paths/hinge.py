@@ -45,4 +45,5 @@ def cases():
             functools.partial(op, **options),
             functools.partial(arrays, *sizes, kind=kind, extra=extra),
             reproducible=deterministic,
+            in_float64=False,
         )

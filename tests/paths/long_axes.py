@@ -5,9 +5,11 @@ import functools
 import numpy as np
 
 import jax_ops
+from tests import expect
 from tests.cross_entropy.data import classes
 from tests.helpers import normal
 from tests.hinge.data import trees
+from tests.paths import activations
 from tests.paths.case import Case
 from tests.roi.data import corners, fractions, pyramid
 
@@ -89,9 +91,22 @@ def rows():
             yield op, {"channel_axis": 1}, normals, shape
 
 
+def terms(op, options):
+    if op in (jax_ops.softmax, jax_ops.log_softmax):
+        return functools.partial(expect.softmax, log=op is jax_ops.log_softmax, **options)
+    if op in activations.TERMS:
+        return functools.partial(activations.TERMS[op], **options)
+    if op in (jax_ops.im2col, jax_ops.conv, jax_ops.conv_transpose):
+        return expect.multilinear
+    return expect.plain_cross_entropy if op is jax_ops.cross_entropy else expect.homogeneous
+
+
 def cases():
     for op, options, make, *sizes in rows():
         name = f"long {op.__name__} {sizes}"
         yield Case(
-            name, functools.partial(op, **options), functools.partial(make, *sizes), long_sums=True
+            name,
+            functools.partial(op, **options),
+            functools.partial(make, *sizes),
+            terms=terms(op, options),
         )

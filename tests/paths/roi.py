@@ -8,6 +8,8 @@ from tests.helpers import normal
 from tests.paths.case import Case
 from tests.roi.data import corners, fractions, pyramid, with_images
 
+in_float32 = functools.partial(Case, in_float64=False)
+
 # The op, the map's side and channels, and the bins.
 ROWS = [
     ("roi_align", 21, 3, 3),
@@ -41,17 +43,17 @@ def cases():
     for bank, mode in ((3, "max"), (5, "mean"), (10, "max")):
         op = functools.partial(jax_ops.light_head_roi_align, output_size=2, mode=mode)
         make = functools.partial(light_head_arrays, bank)
-        yield Case(f"roi light head {bank}", op, make, reproducible=False)
+        yield in_float32(f"roi light head {bank}", op, make, reproducible=False)
     for mode, count in (("max", 2100), ("mean", 300)):  # A block sorts only the first 2048 boxes.
         options = {"output_size": 2, "mode": mode, "deterministic": True}
         op = functools.partial(jax_ops.light_head_roi_align, **options)
         make = functools.partial(light_head_arrays, 3, (32, 64), count)
-        yield Case(f"roi light head sorted {mode}", op, make)
+        yield in_float32(f"roi light head sorted {mode}", op, make)
     op = functools.partial(jax_ops.roi_align, output_size=1, sampling_ratio=1)
-    yield Case("roi crowded", op, crowded_arrays, long_sums=True)
+    yield Case("roi crowded", op, crowded_arrays)
     for mode in ("mean", "max"):
         op = functools.partial(pyramid, output_size=3, mode=mode, deterministic=True)
-        yield Case(f"roi pyramid {mode}", op, functools.partial(arrays, 21, 8, -1, "float32"))
+        yield in_float32(f"roi pyramid {mode}", op, functools.partial(arrays, 21, 8, -1, "float32"))
     variants = [
         ("mean", -1, False, "float32"),
         ("mean", 1, True, "bfloat16"),
@@ -62,7 +64,7 @@ def cases():
         ROWS, variants
     ):
         options = {"mode": mode, "channel_axis": axis, "deterministic": deterministic}
-        yield Case(
+        yield in_float32(
             f"roi {name} {side} {channels} {mode} {axis}",
             functools.partial(
                 getattr(jax_ops, name),

@@ -1,4 +1,3 @@
-import dataclasses
 import itertools
 
 import jax
@@ -23,22 +22,11 @@ def count_changes(count, new, old):
     return count
 
 
-def on_the_host(case):
-    with jax.default_device("cpu"):  # The reference's loops would wait for a GPU that is shared.
-        if not case.long_sums:
-            return case.run("xla")
-        with jax.enable_x64():
-            wide = [a.astype("float64") if a.dtype == "float32" else a for a in case.make()]
-            return dataclasses.replace(case, make=lambda: wide).run("xla")
-
-
-@pytest.mark.parametrize("case", [*CASES, *long_axes.cases()], ids=lambda case: case.name)
-def test_kernels_fill_poisoned_buffers_with_what_the_lowering_gives(case):
-    lowered, arrays = case.lower_spied()
+def check_fills_poisoned_buffers_and_repeats(case, lowered, arrays, expected):
     assert spy.PREFIX in lowered.as_text()
     program = lowered.compile()
     first = program(*arrays)
-    assert_close(first, on_the_host(case))
+    assert_close(first, expected)
 
     promised = slice(None if case.reproducible else 1)
     changes = jnp.zeros((), int)
@@ -47,12 +35,10 @@ def test_kernels_fill_poisoned_buffers_with_what_the_lowering_gives(case):
     assert changes == 0
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_kernels_run_in_a_cuda_graph_and_on_slices(case):
+def check_runs_in_a_cuda_graph_and_on_slices(lowered, arrays, expected):
     before = spy.captures()
-    lowered, arrays = case.lower_spied()
     plain, graph = lowered.compile(NO_GRAPHS), lowered.compile(GRAPHS)
-    expected = jax.block_until_ready(plain(*arrays))
+    assert_close(plain(*arrays), expected)
     assert spy.captures() == before
     for _ in range(4):  # XLA may warm up, then records, and replays while the addresses stay.
         assert_close(graph(*arrays), expected)
@@ -63,3 +49,17 @@ def test_kernels_run_in_a_cuda_graph_and_on_slices(case):
         if (got := spy.misaligned(plain, arrays, 1 << bit)) is None:
             break
         assert_close(got, expected)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_kernels_give_what_the_reference_gives(case):
+    lowered, arrays = case.lower_spied()
+    expected = case.expected(*arrays)
+    check_runs_in_a_cuda_graph_and_on_slices(lowered, arrays, expected)
+    check_fills_poisoned_buffers_and_repeats(case, lowered, arrays, expected)
+
+
+@pytest.mark.parametrize("case", list(long_axes.cases()), ids=lambda case: case.name)
+def test_long_axes(case):
+    lowered, arrays = case.lower_spied()
+    check_fills_poisoned_buffers_and_repeats(case, lowered, arrays, case.expected(*arrays))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ops
+from tests import expect
 from tests.helpers import assert_close, normal, with_gradients
 from tests.roi.data import corners, fractions, pyramid
 
@@ -38,4 +39,6 @@ def test_many_images(name, mode, count):
         return [(y[i], gradient[i]) for i in (0, images // 2, -1)]
 
     arrays = cotangent, features, boxes
-    assert_close(ends(2**32 // features.size + 100, *arrays), ends(1, *arrays))
+    # The gradients of the pyramid's two maps are rounded, and then added.
+    expected = expect.alike(ends(1, *arrays), "float16" if name == "multiscale_roi_align" else None)
+    assert_close(ends(2**32 // features.size + 100, *arrays), expected)

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops
+from tests import expect
 from tests.helpers import assert_close, assert_equal, kernel_calls, normal, with_gradients
-from tests.oracles import roi as oracle
 from tests.roi.data import corners, fractions, with_images
 
 each_mode = pytest.mark.parametrize("mode", ["mean", "max"])
@@ -56,7 +56,7 @@ def check(
     )
     cotangent, got = run(op, features, boxes, output_size, channel_axis, **options)
     options.pop("cotangent", None)
-    assert_close(got, getattr(oracle, name)(features, boxes, cotangent=cotangent, **options))
+    assert_close(got, expect.roi(name, features, boxes, cotangent=cotangent, **options))
     return got
 
 
@@ -125,7 +125,7 @@ def test_pyramid(implementation, mode, levels, as_if_built):
         )
 
     cotangent = normal(5, (2, 6, 2, 2, 3))
-    expected = oracle.align(pyramid, boxes, cotangent=cotangent, **options)
+    expected = expect.roi("align", pyramid, boxes, cotangent=cotangent, **options)
     assert_close(jax.jit(with_gradients(op))(cotangent, *pyramid, boxes), expected)
     middle = jax.jit(jax.grad(lambda *arrays: jnp.nansum(op(*arrays) * cotangent), 1))
     assert_close(middle(*pyramid, boxes), expected[1][1])
@@ -209,7 +209,8 @@ def test_huge_boxes_take_bounded_work_and_leave_the_others_alone(
     )
     _, got = run(op, features, boxes, 3, implementation=implementation)
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(got))
-    assert_close(got[0][:, :1], op(features, boxes[:, :1], 3, implementation=implementation))
+    alone = op(features, boxes[:, :1], 3, implementation=implementation)
+    assert_close(got[0][:, :1], expect.alike(alone))
     if sampling_ratio < 0 and mode == "max":
         assert got[0][0, 1, 1, 1].min() > 0  # The middle bin still sees the map.
 
@@ -252,9 +253,8 @@ def test_half_precision_gradients_are_summed_in_float32(implementation, name, mo
         "implementation": implementation,
     }
     _, (_, (gradient, _)) = run(getattr(jax_ops, name), features, box.repeat(2000, 1), 2, **options)
-    assert_close(
-        gradient, 2000 * getattr(oracle, name)(features, box, cotangent=cotangent, mode=mode)[1][0]
-    )
+    _, (once, _) = expect.roi(name, features, box, cotangent=cotangent, mode=mode)
+    assert_close(gradient, once.map(lambda a: 2000 * a))
 
 
 @pytest.mark.gpu
@@ -277,7 +277,7 @@ def test_empty_axes(implementation, images, count, channels):
     check("roi_align", normal(0, (images, 3, 3, channels)), boxes, 2, implementation)
 
 
-def test_memory_of_the_lowering_is_modest():
+def test_memory_of_the_reference_is_modest():
     shapes = (2, 512, 7, 7, 256), (2, 200, 304, 256), (2, 512, 4)
     arrays = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     step = with_gradients(functools.partial(jax_ops.roi_align, output_size=7, implementation="xla"))
@@ -341,7 +341,7 @@ def test_vmap_over_one_sharded_argument_of_flat_boxes(name):
 
     with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
         got = jax.vmap(op)(jax.device_put(np.stack([arrays[name]] * 4), jax.P("data")))
-    assert_close(got, np.stack([op(arrays[name])] * 4))
+    assert_close(got, expect.alike(np.stack([op(arrays[name])] * 4)))
 
 
 @each_mode

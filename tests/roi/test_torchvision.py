@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 import jax_ops
+from tests import expect
 from tests.helpers import assert_close, with_gradients
 
-torch = pytest.importorskip("torch")
-ops = pytest.importorskip("torchvision.ops")
 DRAWS = 10  # Of data, for each compiled program.
 
 
 @pytest.fixture(autouse=True)
-def lowering_on_the_cpu(implementation):
+def reference_on_the_cpu(implementation):
     """Its loops would wait for a GPU that the workers share."""
     with jax.default_device("cpu" if implementation == "xla" else None):
         yield
@@ -26,17 +25,19 @@ def boxes_on(rng, count, height, width):
     return ends.reshape(count, 4)
 
 
-def compare(rng, step, theirs, maps, boxes):
+def compare(torch, rng, step, theirs, maps, boxes):
     tensors = [torch.tensor(m, requires_grad=True) for m in maps]
     expected = theirs(tensors, torch.tensor(boxes))
     cotangent = rng.standard_normal(expected.shape)
     gradients = torch.autograd.grad(expected, tensors, torch.tensor(cotangent))
     y, (*got, _) = step(cotangent, *maps, boxes)
-    assert_close((y, got), (expected.detach().numpy(), [g.numpy() for g in gradients]))
+    assert_close(
+        (y, got), expect.alike((expected.detach().numpy(), [g.numpy() for g in gradients]))
+    )
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_align(implementation, seed, x64):
+def test_align(implementation, seed, x64, torch, torchvision):
     rng = np.random.default_rng(seed)
     name, (height, width), bins = (
         ("roi_align", "ps_roi_align")[seed % 2],
@@ -57,17 +58,17 @@ def test_align(implementation, seed, x64):
         implementation=implementation,
         **options,
     )
-    step = jax.jit(with_gradients(op))
+    step, theirs = jax.jit(with_gradients(op)), getattr(torchvision.ops, name)
     for _ in range(DRAWS):
         corners = boxes_on(rng, 12, height, width) / options["spatial_scale"]
         boxes = np.concatenate([rng.integers(3, size=(12, 1)), corners], 1)
         maps = [rng.standard_normal((3, channels, height, width))]
-        compare(rng, step, lambda m, b: getattr(ops, name)(m[0], b, bins, **options), maps, boxes)
+        compare(torch, rng, step, lambda m, b: theirs(m[0], b, bins, **options), maps, boxes)
 
 
-def test_multiscale(implementation, x64):
+def test_multiscale(implementation, x64, torch, torchvision):
     rng, scales = np.random.default_rng(0), (1 / 4, 1 / 8, 1 / 16, 1 / 32)
-    pool = ops.MultiScaleRoIAlign(list("abcd"), 7, 2)
+    pool = torchvision.ops.MultiScaleRoIAlign(list("abcd"), 7, 2)
 
     def ours(*arrays):
         options = {"sampling_ratio": 2, "channel_axis": 1, "implementation": implementation}
@@ -81,4 +82,4 @@ def test_multiscale(implementation, x64):
     step = jax.jit(with_gradients(ours))
     for _ in range(DRAWS):
         maps = [rng.standard_normal((2, 4, int(640 * s), int(768 * s))) for s in scales]
-        compare(rng, step, theirs, maps, boxes_on(rng, 120, 640, 768).reshape(2, 60, 4))
+        compare(torch, rng, step, theirs, maps, boxes_on(rng, 120, 640, 768).reshape(2, 60, 4))

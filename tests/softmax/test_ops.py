@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_ops
-from tests.helpers import assert_close, assert_equal, kernel_calls, normal, with_gradients
-from tests.oracles import losses as oracle
+from tests import expect
+from tests.helpers import assert_close, assert_equal, kernel_calls, measure, normal, with_gradients
 
 both = pytest.mark.parametrize("log", [False, True])
 
@@ -19,10 +19,7 @@ def check(x, axis, log, implementation, cotangent=None):
     cotangent = normal(1, x.shape, x.dtype) if cotangent is None else cotangent
     step = with_gradients(functools.partial(op, axis=axis, implementation=implementation))
     got = jax.jit(step)(cotangent, x)
-    expected = oracle.softmax(x, axis=axis, log=log, cotangent=cotangent)
-    assert_close(got[0], expected[0])
-    # The gradient is a difference of terms as large as the cotangent.
-    assert_close(got[1], expected[1], scale=None if x.shape[axis] > 8 else 1)
+    assert_close(got, expect.softmax(x, axis=axis, log=log, cotangent=cotangent))
     return got
 
 
@@ -46,7 +43,8 @@ def test_several_axes_and_where(implementation, log, axis):
     cotangent = normal(2, x.shape) * where
     ours = functools.partial(ours, axis=axis, where=where, implementation=implementation)
     got = jax.jit(with_gradients(ours))(cotangent, x)
-    assert_close(got, jax.jit(with_gradients(lambda x: theirs(x, axis, where)))(cotangent, x))
+    theirs = jax.jit(with_gradients(functools.partial(theirs, axis=axis, where=where)))
+    assert_close(got, measure(theirs, cotangent, x))
 
 
 @both
@@ -75,10 +73,8 @@ def test_an_empty_axis_gives_an_empty_result(implementation, op, shape, axis):
 
 def test_small_probabilities_are_accurate(implementation):
     x = -np.arange(80, dtype="float32")
-    expected, _ = oracle.softmax(x, cotangent=x)
-    np.testing.assert_allclose(
-        jax_ops.softmax(x, implementation=implementation), expected, rtol=5e-7
-    )
+    expected, _ = expect.softmax(x, cotangent=x)
+    assert_close(jax_ops.softmax(x, implementation=implementation), expected, rtol=5e-7)
 
 
 def test_softmax_keeps_its_result_and_has_a_forward_mode_kernel(as_if_built):
@@ -103,3 +99,10 @@ def test_softmax_keeps_its_result_and_has_a_forward_mode_kernel(as_if_built):
 def test_mistakes(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_ops.softmax(*arguments)
+
+
+def test_a_slice_at_an_odd_offset(implementation):
+    """XLA passes it in place, 40 bytes into its buffer."""
+    x = normal(0, (65, 10))
+    got = jax.jit(lambda x: jax_ops.softmax(x[1:], implementation=implementation))(x)
+    assert_close(got, expect.softmax(x[1:], cotangent=x[1:])[0])

@@ -4,6 +4,7 @@ import itertools
 import numpy as np
 
 import jax_ops
+from tests import expect
 from tests.helpers import normal
 from tests.paths.case import Case
 
@@ -27,7 +28,8 @@ def cases():
         WINDOWS.items(), layouts
     ):
         yield Case(
-            f"patches {name} {channels} {dtype} {axis}",
+            f"im2col {name} {channels} {dtype} {axis}",
             functools.partial(jax_ops.im2col, channel_axis=axis, **window),
             functools.partial(arrays, image, channels, dtype, axis),
+            terms=expect.multilinear,
         )

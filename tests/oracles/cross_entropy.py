@@ -1,42 +1,26 @@
-"""Softmax and cross entropy, one row at a time in float64, with gradients derived by hand."""
+"""Cross entropy, one row at a time in float64, with gradients derived by hand."""
 
 import numpy as np
 
-
-def _log_probabilities(x):
-    """Those of a row, and its logsumexp."""
-    if np.all(x == -np.inf):
-        return x, -np.inf
-    shifted = x - x.max()
-    log_sum = np.log1p(np.delete(np.exp(shifted), x.argmax()).sum() + np.expm1(shifted.max()))
-    return shifted - log_sum, x.max() + log_sum
+from tests.oracles.softmax import log_probabilities
 
 
-@np.errstate(all="ignore")
-def softmax(x, *, axis=-1, log=False, cotangent):
-    x, cotangent = (np.moveaxis(np.asarray(a, np.float64), axis, -1) for a in (x, cotangent))
-    y, gradient = np.empty_like(x), np.empty_like(x)
-    for row in np.ndindex(x.shape[:-1]):
-        masked = x[row] == -np.inf
-        log_p, g = _log_probabilities(x[row])[0], np.where(masked, 0, cotangent[row])
-        p = np.exp(log_p)
-        y[row] = log_p if log else p
-        gradient[row] = np.where(masked, 0, g - p * g.sum()) if log else p * (g - p @ g)
-    return np.moveaxis(y, -1, axis), (np.moveaxis(gradient, -1, axis),)
-
-
-def _row(x, p, class_weights, label_smoothing, z_loss, softcap):
+def _row(x, p, class_weights, label_smoothing, z_loss, softcap, magnitudes):
     """A row's loss, and its gradients in the logits, the probabilities and the class weights."""
     masked, slope = x == -np.inf, 1
     if softcap:
         slope, x = np.cosh(x / softcap) ** -2.0, np.where(masked, x, softcap * np.tanh(x / softcap))
-    log_p, logsumexp = _log_probabilities(x)
+    log_p, logsumexp = log_probabilities(x)
     target = (1 - label_smoothing) * p + np.where(masked, 0, label_smoothing / np.sum(~masked))
     t, cost = class_weights * target, np.where(masked, 0, -log_p)
     loss, pull = t @ cost + (np.inf if t[masked].any() else 0), t[~masked].sum()
     if z_loss:
         loss, pull = loss + z_loss * logsumexp**2, pull + 2 * z_loss * logsumexp
     d_x = np.where(masked, 0, (pull * np.exp(log_p) - t) * slope)
+    if magnitudes:
+        # A capped logit is rounded, and the cap's slope is 1 minus a square.
+        cost, loss = cost + (softcap or 0), loss + (softcap or 0) * t.sum()
+        d_x = np.where(masked, 0, abs(pull) * np.exp(log_p) + t)
     return loss, d_x, (1 - label_smoothing) * class_weights * cost, target * cost
 
 
@@ -55,8 +39,13 @@ def cross_entropy(
     softcap=None,
     reduction="mean",
     num_classes=None,
+    magnitudes=False,
 ):
-    """The loss, and the gradients of the floating arguments that were given."""
+    """The loss, and the gradients of the floating arguments that were given.
+
+    With `magnitudes`, each sum is of its terms' magnitudes.
+    """
+    cotangent = np.abs(cotangent) if magnitudes else cotangent
     x = np.moveaxis(np.array(logits, np.float64), axis, -1)
     rows, classes, indexed = x.shape[:-1], x.shape[-1], labels.dtype.kind in "iu"
     x[..., num_classes or classes :] = -np.inf
@@ -75,7 +64,7 @@ def cross_entropy(
                 spoilt[row] = np.nan if label != ignore_index and w[row] else 0
                 continue
             p, counted[row] = np.arange(classes) == label, cw[label]
-        found = _row(x[row], p, cw, label_smoothing, z_loss, softcap)
+        found = _row(x[row], p, cw, label_smoothing, z_loss, softcap, magnitudes)
         if w[row] or np.isfinite(found[0]):
             live[row] = found
 
@@ -89,7 +78,7 @@ def cross_entropy(
         d_x[row], d_p[row] = g[row] * w[row] * to_x, g[row] * w[row] * to_p
         d_cw += g[row] * w[row] * to_cw
     if reduction == "mean":
-        to_total = -np.float64(cotangent) * losses.sum() * scale**2
+        to_total = (1 if magnitudes else -1) * np.float64(cotangent) * losses.sum() * scale**2
         d_w += to_total * counted
         for row in np.ndindex(rows):
             if indexed and labels[row] != ignore_index and 0 <= labels[row] < classes:
@@ -99,10 +88,3 @@ def cross_entropy(
     gradients = np.moveaxis(d_x, -1, axis), np.moveaxis(d_p, -1, axis), d_w, d_cw
     given = True, not indexed, weights is not None, class_weights is not None
     return result, tuple(d for d, wanted in zip(gradients, given, strict=True) if wanted)
-
-
-def linear_cross_entropy(hidden, kernel, labels, bias, *, cotangent, **options):
-    hidden, kernel, bias = (np.asarray(a, np.float64) for a in (hidden, kernel, bias))
-    loss, (d, *_) = cross_entropy(hidden @ kernel + bias, labels, cotangent=cotangent, **options)
-    flat = d.reshape(-1, len(bias))
-    return loss, (d @ kernel.T, hidden.reshape(-1, len(kernel)).T @ flat, flat.sum(0))

@@ -33,6 +33,7 @@ static PyObject* handler_table(PyObject*, PyObject*) {
   JAX_OPS_EXPORT(roi_backward);
   JAX_OPS_EXPORT(im2col);
   JAX_OPS_EXPORT(col2im);
+  JAX_OPS_EXPORT(depthwise_conv);
   JAX_OPS_EXPORT(activation);
   JAX_OPS_EXPORT(scale_bias_activation);
   JAX_OPS_EXPORT(normalize_channels);

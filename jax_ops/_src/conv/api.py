@@ -178,9 +178,9 @@ class _Arguments:
         implementation = checks.implementation(implementation)
         channels = self.kernel.shape[-2 if self.last else 1] * self.groups
         check_patch("kernel", channels, window)
-        form = "columns" if implementation == "cuda" else None
+        own_kernels = implementation == "cuda"
         patches = Patches(window, image, self.last)
-        options = op.Options(patches, self.groups, self.precision, self.transposed, form)
+        options = op.Options(patches, self.groups, self.precision, self.transposed, own_kernels)
         dtype = checks.common_dtype(self.x.dtype, self.kernel.dtype)
         arrays = self.x.astype(dtype), self.kernel.astype(dtype)
         (y,) = dispatch.run(op.describe(options), implementation, *arrays)

@@ -55,7 +55,7 @@ def _run(options: Options, arrays: Operands, wanted: int, length: int) -> jax.Ar
     shape = (length, *like.shape[1:])
     if any(0 in array.shape for array in p.arrays) or length == 0:
         return p.zeros(shape, like.dtype)
-    result = forms.FORMS[options.form or rule.choose(p)](p)
+    result = forms.FORMS[rule.choose_kernel(p) if options.own_kernels else rule.choose(p)](p)
     result = result.reshape(*result.shape[:-1], p.groups // options.groups, like.shape[order[-1]])
     result = result.transpose([order.index(axis) for axis in range(result.ndim)])
     return result.sum(0, keepdims=True) if length == 1 else jnp.broadcast_to(result, shape)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.conv import chunks, reference
+from jax_ops._src.conv import chunks, depthwise, reference
 from jax_ops._src.conv.passes import IMAGE, KERNEL, Form, Operands, Pass, same
 from jax_ops._src.core import checks
 from jax_ops._src.core.windows import Window
@@ -138,6 +138,7 @@ def as_2d(p: Pass) -> jax.Array:
 
 
 FORMS: dict[str, Form] = {f.__name__: f for f in (direct, columns, blocks, folded, as_2d)}
+FORMS["depthwise"] = depthwise.run
 
 
 def is_plainly_strided(p: Pass) -> bool:
@@ -146,6 +147,8 @@ def is_plainly_strided(p: Pass) -> bool:
 
 def applicable(p: Pass) -> list[str]:
     names, stride = ["direct", "columns"], p.window.stride[-1]
+    if depthwise.suits(p):
+        names.append("depthwise")
     if is_plainly_strided(p) and p.window.overlaps:  # Without overlap it would equal columns.
         names.append("blocks")
     if is_plainly_strided(p) and stride > 1 and p.patches.image[-1] % stride == 0:

@@ -13,14 +13,14 @@ class Options:
     """A convolution turns an image into features. A transposed one goes the other way.
 
     Attributes:
-      form: The name in forms.py of the form for every pass, or None to follow rule.py.
+      own_kernels: Whether every pass has to take a form without cuDNN.
     """
 
     patches: Patches
     groups: int
     precision: Any
     transposed: bool
-    form: str | None
+    own_kernels: bool
 
 
 def describe(options: Options) -> Op:

@@ -17,7 +17,7 @@ so that `conv` does not lose to `lax`. To score a change against the recorded ti
 docs/conv.md tells users which layers gain.
 """
 
-from jax_ops._src.conv import forms
+from jax_ops._src.conv import depthwise, forms
 from jax_ops._src.conv.passes import IMAGE, Pass
 from jax_ops._src.core import checks
 
@@ -25,6 +25,11 @@ SMALL = 2**22  # With fewer values in the image, a second kernel's launch would 
 THIN = 32  # cuDNN is slow on an image with fewer channels.
 WIDE = 128  # A folded pixel with so many channels is enough for cuDNN to write at full speed.
 DEEP = 256  # With so many features, a plain matrix product is faster than cuDNN's.
+
+
+def choose_kernel(p: Pass) -> str:
+    """The form under `implementation="cuda"`."""
+    return "depthwise" if depthwise.suits(p) else "columns"
 
 
 def choose(p: Pass) -> str:

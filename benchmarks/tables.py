@@ -3,7 +3,17 @@
 import fnmatch
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import activations, conv, cross_entropy, hinge, im2col, linear_loss, roi, softmax
+from benchmarks import (
+    activations,
+    conv,
+    cross_entropy,
+    depthwise,
+    hinge,
+    im2col,
+    linear_loss,
+    roi,
+    softmax,
+)
 from benchmarks.workload import Workload
 
 Workloads = Callable[[], Iterable[Workload]]
@@ -21,6 +31,7 @@ TABLES: dict[str, Workloads] = {
     "im2col": im2col.workloads,
     "im2col-nearby": im2col.nearby,
     "conv": conv.workloads,
+    "conv-depthwise": depthwise.workloads,
     "conv-nearby": conv.nearby,
     "activations": activations.workloads,
     "activations-nearby": activations.nearby,

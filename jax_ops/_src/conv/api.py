@@ -47,8 +47,8 @@ def conv(
       channel_axis: -1 or 1.
       precision: That of the products, as in `lax.conv_general_dilated`, for which a dot algorithm
         means the default.
-      implementation: `"cuda"` for the kernels of `im2col` around a matrix product, `"xla"` for
-        `lax.conv_general_dilated`, or None to choose from the shapes, for each pass.
+      implementation: `"cuda"` for the depthwise kernels, or else those of `im2col` around a matrix
+        product; `"xla"` for `lax.conv_general_dilated`; or None to choose for each pass.
 
     Returns:
       `(N, *out, O)` or `(N, O, *out)`, in the dtype of `x`.

@@ -39,6 +39,9 @@ def choose(p: Pass) -> str:
         return "direct"
     if max(image.size, p.arrays.features.size) > checks.INT32_MAX:
         return "columns"  # It goes in chunks, where cuDNN's indices might not reach.
+    if "depthwise" in names and channels == p.arrays.features.shape[-1]:
+        # The small square windows of image models are the ones that cuDNN has fast kernels for.
+        return "direct" if window.size in ((3, 3), (5, 5), (7, 7)) else "depthwise"
     # "blocks", "folded" and "as_2d" need a stride, and take neither groups nor dilation.
     if image.size < SMALL or not forms.is_plainly_strided(p):
         return "direct"

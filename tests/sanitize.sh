@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every kernel under compute-sanitizer's three tools at once. Arguments choose families.
+# Runs every kernel under compute-sanitizer's three tools at once. Arguments choose ops.
 set -u
 cd "$(dirname "$0")/.."
 # One allocation for each buffer, so that an access past its end is seen.

@@ -218,7 +218,7 @@ def test_the_chart_marks_a_tie(tmp_path):
     assert "tie with jnp" in (tmp_path / "chart.svg").read_text()
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", results.load())
 def test_a_recorded_table_has_all_its_rows(name):
     recorded = [(row.name, row.description) for row in results.load()[name].rows]
     assert recorded == [(workload.name, workload.description) for workload in TABLES[name]()]

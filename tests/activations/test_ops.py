@@ -51,9 +51,7 @@ def test_second_derivatives(name):
     above, below = (oracle.point(name, np.float64(x) + side * step)[1] for side in (1, -1))
     # Far out, a second derivative is what is left of terms as large as the slope.
     expected = expect.summed((above - below) / (2 * step), np.abs(above) + np.abs(below))
-    assert_close(got[1:], expected[1:])
-    # Below -64 the formulas scale their exponential, and the least of mish's terms underflows.
-    assert_close(got[0], expected[0], rtol=0.02 if name == "mish" else None)
+    assert_close(got, expected)
 
 
 @hypothesis.given(

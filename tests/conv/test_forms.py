@@ -100,7 +100,7 @@ def test_columns_count_as_float32_only_if_they_are_summed(size, channels, cut, a
 @pytest.mark.parametrize("lengths", [(3, 1), (1, 3)])
 def test_the_vmap_axis_becomes_groups_of_the_convolution(patch_ops, transposed, last, lengths):
     patches = Patches(Window.over((5, 4), 2, 2, 1, 1), (5, 4), last)
-    options = Options(patches, 2, lax.Precision.HIGHEST, transposed, "columns")
+    options = Options(patches, 2, lax.Precision.HIGHEST, transposed, own_kernels=True)
     shapes = [patches.shape(2, (5, 4), 4), patches.shape(2, patches.positions, 6)]
     x_shape, y_shape = shapes[:: -1 if transposed else 1]
     x, cotangent = normal(0, (lengths[0], *x_shape)), normal(1, (3, *y_shape))

@@ -132,7 +132,8 @@ class _Formulas(NamedTuple):
         e, lift, _ = self.power(near)
         upper, two = e * (e + 2 * lift), 2 * lift * lift
         inverse = self.inverse(upper + two)
-        slope = e * (e + 2 * lift + 2 * near * (e + lift) * (two * inverse)) * inverse
+        # In this order no product underflows when JAX differentiates the slope again.
+        slope = e * ((e + 2 * lift) * inverse + 2 * near * ((e + lift) * inverse) * (two * inverse))
         return Point(jnp.where(x > 20, x, near * upper * inverse), slope)
 
     def gated(self, x: jax.Array, bound: float, near: jax.Array, power: _Power, rate: Any) -> Point:

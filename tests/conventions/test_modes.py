@@ -292,8 +292,10 @@ def test_policies_keep_products_and_nothing_else(entry, implementation):
 @pytest.mark.parametrize("api", ["nnx", "linen"])
 @pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "FullConv"])
 def test_a_saved_convolution_is_not_computed_again(api, name):
+    function = layer(api, name)  # Made inside a trace, the cached layer would hold tracers.
+
     def convolutions(transform):
-        step = both_passes(transform(lambda x: jnp.sin(layer(api, name)(x))))
+        step = both_passes(transform(lambda x: jnp.sin(function(x))))
         return lowered_text(step, X, platform="cpu").count("stablehlo.convolution")
 
     def under(policy):

@@ -82,7 +82,8 @@ def align(
             result[at] = np.nan
             continue
         if levels is None and len(pyramid) > 1:
-            k = math.floor(4 + math.log2(math.sqrt((x2 - x1) * (y2 - y1)) / canonical_size) + 1e-6)
+            area = max((x2 - x1) * (y2 - y1), 1e-300)  # A box without one takes the finest map.
+            k = math.floor(4 + math.log2(math.sqrt(area) / canonical_size) + 1e-6)
             level = min(max(k + round(math.log2(spatial_scales[0])), 0), len(pyramid) - 1)
         scale, extents = spatial_scales[level], []
         for low, high, bins in ((y1, y2, gh), (x1, x2, gw)):

@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/python examples/digits.py $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 sanitize: install
 	PYTHON=$(BIN)/python tests/sanitize.sh $(ARGS)

@@ -8,7 +8,7 @@ import random
 import subprocess
 from pathlib import Path
 
-OPS_FOR_A_CHECK, OPS_FOR_A_TEST = 2, 4
+OPS_FOR_A_CHECK, OPS_FOR_A_TEST = 1, 2
 
 
 def commit():

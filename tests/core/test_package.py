@@ -5,6 +5,7 @@ import pkgutil
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -108,7 +109,7 @@ def test_a_build_without_kernels_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax_ops._unbuilt", types.SimpleNamespace(REASON="no g++"))
     assert "built without its CUDA kernels: no g++" in extension._load()[1]
     monkeypatch.setitem(sys.modules, "jax_ops._unbuilt", None)
-    assert f"imported from {jax_ops.__path__[0]}" in extension._load()[1]
+    assert f"imported from {Path(jax_ops.__file__).parent}" in extension._load()[1]
 
 
 @pytest.mark.parametrize(("driver", "extra"), [(12040, "jax[cuda12]"), (13000, "jax[cuda13]")])

@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import random
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test workers share one GPU.
 # Timing XLA's candidate kernels on a shared GPU would take most of the suite's time.
@@ -67,6 +68,9 @@ def pytest_collection_modifyitems(config, items):
             i for i in items if i.get_closest_marker("sampled") and not i.get_closest_marker("gpu")
         ]
         others.update(set(sampled) - sample.choose(sampled, os.environ[SEED]))
+        slow = [i for i in items if i.get_closest_marker("slow")]
+        if slow and not config.getoption("--require-gpu"):
+            others.update(set(slow) - {random.Random(os.environ[SEED]).choice(slow)})
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
     if reason := why_no_kernels():

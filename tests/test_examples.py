@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from skimage import io
 
 from jax_ops.diagnostics import why_no_kernels
@@ -25,6 +26,7 @@ def test_digits():
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 96
 
 
+@pytest.mark.slow
 def test_language_model():
     output = run("language_model", "--steps", "30")
     curves = np.float32(re.findall(r"loss, step \d+ +(\S+) +(\S+)", output))
@@ -34,12 +36,14 @@ def test_language_model():
     assert ours < theirs
 
 
+@pytest.mark.slow
 def test_decoder(tmp_path):
     output = run("decoder", "--steps", "200", "--output", str(tmp_path / "cat.png"))
     assert float(re.search(r"([\d.]+) dB", output)[1]) > 25
     assert io.imread(tmp_path / "cat.png").shape == (300, 896, 3)
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     one, two = (

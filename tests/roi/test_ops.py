@@ -345,6 +345,7 @@ def test_vmap_over_one_sharded_argument_of_flat_boxes(name):
 
 
 @each_mode
+@pytest.mark.slow
 def test_samples_that_round_to_either_side_of_a_pixel(implementation, mode):
     """Unoptimised CPU code fuses only some multiply-adds, which can move a term by a pixel."""
     features, rois = normal(0, (3, 32, 64, 12)), fractions(1, (3, 300))

@@ -36,6 +36,12 @@ def light_head_arrays(bank, size=(11, 12), count=20):
     return normal(0, (3, *size, 4 * bank)), fractions(1, (3, count))
 
 
+def small_boxes(count):
+    """Of many sizes, yet with few enough samples for racecheck to finish."""
+    features, boxes = light_head_arrays(3, (32, 64), count)
+    return features, boxes * np.float32([1, 1, 0.25, 0.25])
+
+
 def crowded_arrays():
     """So many boxes that their gradients are summed in float64."""
     return normal(0, (1, 4, 5, 36)), corners(1, (1, 2**14 + 1), 4, 5)
@@ -99,7 +105,7 @@ def cases():
     for mode, count in (("max", 2100), ("mean", 300)):  # A block sorts only the first 2048 boxes.
         options = {"output_size": 2, "mode": mode, "deterministic": True}
         op = functools.partial(jax_ops.light_head_roi_align, **options)
-        make = functools.partial(light_head_arrays, 3, (32, 64), count)
+        make = functools.partial(small_boxes, count)
         yield in_float32(f"roi light head sorted {mode}", op, make)
     op = functools.partial(jax_ops.roi_align, output_size=1, sampling_ratio=1)
     yield Case("roi crowded", op, crowded_arrays)

@@ -1,7 +1,7 @@
 // Cross entropy, its gradient or both, as a program for rows.cuh.
 
 #include "common/cap.cuh"
-#include "common/rows.cuh"
+#include "common/long_rows.cuh"
 #include "cross_entropy/cross_entropy.h"
 
 namespace jax_ops::loss {
@@ -106,7 +106,7 @@ struct Program {
   bool extras;  // Whether options beyond labels and weights are in use. Short rows feel each test.
   Real per_class;  // Scales the uniform sums, which could otherwise overflow.
 
-  __device__ const T* input(int) const { return p.logits; }
+  JAX_OPS_INLINE const T* input(int) const { return p.logits; }
   JAX_OPS_INLINE T* output() const { return p.gradient; }
 
   __device__ __forceinline__ Row open(int64_t index, int64_t offset) const {
@@ -125,7 +125,8 @@ struct Program {
     return row;
   }
 
-  __device__ __forceinline__ void pick(State& state, const Row& row, const Tile<T>& tile,
+  template <typename Part>
+  __device__ __forceinline__ void pick(State& state, const Row& row, const Part& tile,
                                        int r) const {
     if (row.label < tile.first_class || row.label - tile.first_class >= tile.classes) return;
     Real x[] = {row.label < row.limit ? tile.read(r, row.label) : kFiller};
@@ -345,7 +346,7 @@ void run(const Rows& rows, const Problem<T>& p, cudaStream_t stream) {
                       p.shard || p.row_max || p.d_log_sum;
   const Program<T, kLevel, kCaps> program{p, rows.inner, static_cast<int>(rows.classes), extras,
                                           std::ldexp(Compute<T>{1}, -ceil_log2(rows.classes))};
-  run_rows(program, rows, stream);
+  run_long_rows(program, rows, stream);
 }
 
 }  // namespace

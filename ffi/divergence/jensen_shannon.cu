@@ -102,7 +102,7 @@ void jensen_shannon(const Rows& rows, const Problem<T>& p, double beta, cudaStre
   const Real smaller = std::min(beta, 1 - beta), larger = 1 - smaller;
   const Real teachers = beta < 0.5 ? smaller : larger, own = beta < 0.5 ? larger : smaller;
   dispatch_cap<T>(p.caps, [&](auto caps) {
-    run_rows(Program<T, decltype(caps)::value>{{p, 0}, teachers, own}, rows, stream);
+    run_long_rows(Program<T, decltype(caps)::value>{{p, 0}, teachers, own}, rows, stream);
   });
 }
 

@@ -110,7 +110,7 @@ struct Program : Base {
 template <typename T>
 void kullback_leibler(const Rows& rows, const Problem<T>& p, bool reverse, cudaStream_t stream) {
   dispatch_cap<T>(p.caps, [&](auto caps) {
-    run_rows(Program<T, decltype(caps)::value>{{p, reverse ? 0 : 1}}, rows, stream);
+    run_long_rows(Program<T, decltype(caps)::value>{{p, reverse ? 0 : 1}}, rows, stream);
   });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/cap.cuh"
-#include "common/rows.cuh"
+#include "common/long_rows.cuh"
 #include "divergence/divergence.h"
 
 namespace jax_ops::distil {
@@ -28,7 +28,7 @@ struct Pair {
   Problem<T> p;
   int student;  // Its slot.
 
-  __device__ const T* input(int slot) const { return slot == student ? p.logits : p.teacher; }
+  JAX_OPS_INLINE const T* input(int slot) const { return slot == student ? p.logits : p.teacher; }
   JAX_OPS_INLINE T* output() const { return p.gradient; }
 
   __device__ __forceinline__ Row open(int64_t index, int64_t) const {
@@ -39,8 +39,8 @@ struct Pair {
     return row;
   }
 
-  template <typename State>
-  __device__ void pick(State&, const Row&, const Tile<T>&, int) const {}
+  template <typename State, typename Part>
+  __device__ void pick(State&, const Row&, const Part&, int) const {}
 
  protected:
   static __device__ __forceinline__ void apply_caps(const Row& row, Values& values) {

@@ -5,7 +5,7 @@
 // writes that class's whole gradient anew, since to add to a rounded one would lose a small sum.
 
 #include "common/cap.cuh"
-#include "common/rows.cuh"
+#include "common/long_rows.cuh"
 #include "log_probs/log_probs.h"
 
 namespace jax_ops::picks {
@@ -56,7 +56,7 @@ struct Program {
 
   Problem<T> p;
 
-  __device__ const T* input(int) const { return p.logits; }
+  JAX_OPS_INLINE const T* input(int) const { return p.logits; }
   JAX_OPS_INLINE T* output() const { return p.gradient; }
 
   __device__ __forceinline__ Row open(int64_t index, int64_t) const {
@@ -65,7 +65,8 @@ struct Program {
     return row;
   }
 
-  __device__ void pick(State&, const Row&, const Tile<T>&, int) const {}
+  template <typename Part>
+  __device__ void pick(State&, const Row&, const Part&, int) const {}
 
   __device__ __forceinline__ void add(State& state, const Row& row, Fragment,
                                       Real (&values)[1][N]) const {
@@ -148,8 +149,9 @@ __global__ void pick_kernel(const __grid_constant__ Problem<T> p, int64_t rows, 
 
 template <typename T>
 void log_probs(const Rows& rows, const Problem<T>& p, cudaStream_t stream) {
-  dispatch_cap<T>(p.caps,
-                  [&](auto caps) { run_rows(Program<T, decltype(caps)::value>{p}, rows, stream); });
+  dispatch_cap<T>(p.caps, [&](auto caps) {
+    run_long_rows(Program<T, decltype(caps)::value>{p}, rows, stream);
+  });
   launch_over(pick_kernel<T>, rows.outer * p.count, stream, p, rows.outer,
               static_cast<int>(rows.classes));
 }

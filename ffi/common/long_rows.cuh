@@ -186,7 +186,7 @@ bool launch_if_suited(const Program& program, const Rows& rows, cudaStream_t str
   using T = typename Program::T;
   using State = typename Program::State;
   constexpr int kInputs = Program::kInputs, kPackBytes = 16 * kInputs;
-  if (rows.outer == 0 || rows.inner != 1 || !program.output()) return false;
+  if (rows.outer == 0 || rows.inner != 1) return false;
   if (Layout(rows, {sizeof(T), kInputs, sizeof(State), true}, shared_limit()).parts == 1) {
     return false;
   }
@@ -199,7 +199,7 @@ bool launch_if_suited(const Program& program, const Rows& rows, cudaStream_t str
   const auto room = [](int blocks) {
     return ((shared_limit() + 1024) / blocks - 1024 - kStateBytes) / kPackBytes / kWarp * kWarp;
   };
-  const int64_t packs = rows.classes / kPack<T>;
+  const int64_t packs = program.output() ? rows.classes / kPack<T> : 0;  // Of the second pass.
   const int blocks = packs <= room(2) ? 2 : 1, at_once = blocks * multiprocessors();
   const int held = std::min<int64_t>(packs, room(blocks));
   const int cache = device_attribute(cudaDevAttrL2CacheSize);

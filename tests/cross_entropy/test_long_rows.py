@@ -46,6 +46,8 @@ def check(op, expected, arrays, implementation, **options):
     wanted = expected(*arrays, cotangent=cotangent, **options)
     for got in step(cotangent, *arrays):
         assert_close(got, wanted)
+    alone = jax.jit(lambda *given: op(*map(copies, given))[-ROWS:])
+    assert_close(alone(*arrays), wanted[0])
 
 
 @pytest.mark.costly(1)

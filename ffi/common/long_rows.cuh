@@ -194,22 +194,22 @@ bool launch_if_suited(const Program& program, const Rows& rows, cudaStream_t str
     if (!aligned_to(16, program.input(s), program.output())) return false;
   }
 
+  // While a block starts or merges, the multiprocessor's other blocks compute. More of them hide
+  // that better, but leave each less shared memory, and so more to read twice.
+  const bool writes = program.output();
+  const int64_t packs = rows.classes / kPack<T>;
+  const int blocks = !writes ? 4 : packs * kPackBytes <= shared_limit() ? 3 : 2;
+  const int at_once = blocks * multiprocessors();
+  if (2 * rows.outer < at_once) return false;  // Splitting the rows keeps more of the card busy.
+
   // The card keeps a kilobyte for each block beyond the first.
   constexpr int kStateBytes = kWarp * sizeof(State);
-  const auto room = [](int blocks) {
-    return ((shared_limit() + 1024) / blocks - 1024 - kStateBytes) / kPackBytes / kWarp * kWarp;
-  };
-  const int64_t packs = program.output() ? rows.classes / kPack<T> : 0;  // Of the second pass.
-  const int blocks = packs <= room(2) ? 2 : 1, at_once = blocks * multiprocessors();
-  const int held = std::min<int64_t>(packs, room(blocks));
-  const int cache = device_attribute(cudaDevAttrL2CacheSize);
-  if ((packs - held) * kPackBytes * at_once > cache) return false;
-  // Few rows would leave many multiprocessors idle in the last round.
-  if (rows.outer < 0.8 * ceil_div(rows.outer, at_once) * at_once) return false;
-
-  const Plan plan{static_cast<int>(rows.classes), held, cache / 8 / at_once / kPackBytes,
+  const int room = (shared_limit() + 1024) / blocks - 1024 - kStateBytes;
+  const int held = writes ? std::min<int64_t>(packs, room / kPackBytes / kWarp * kWarp) : 0;
+  const int ahead = writes ? device_attribute(cudaDevAttrL2CacheSize) / 8 / at_once : 0;
+  const Plan plan{static_cast<int>(rows.classes), held, ahead / kPackBytes,
                   static_cast<unsigned>(at_once)};
-  launch(long_kernel<Program>, rows.outer, kThreads<Program> / blocks,
+  launch(long_kernel<Program>, rows.outer, kThreads<Program> / blocks / kWarp * kWarp,
          kStateBytes + held * kPackBytes, stream, program, plan);
   return true;
 }

@@ -117,8 +117,8 @@ def cases():
     # A block for each row. On an H100 the last has more than shared memory holds.
     options["reduction"] = "none"
     yield _made("cross_entropy long", cross_entropy, indices, (220, 47_001), "bfloat16", **options)
-    yield _made("log_probs long", log_probs, picks, (110, 60_000), "bfloat16")
-    yield _made("divergence long", divergence, pair, (110, 65_001), "bfloat16", reduction="sum")
+    yield _made("log_probs long", log_probs, picks, (200, 48_000), "bfloat16")
+    yield _made("divergence long", divergence, pair, (200, 30_001), "bfloat16", reduction="sum")
     for kind in ("kl", "js"):
         yield _made(
             f"divergence {kind} in blocks",

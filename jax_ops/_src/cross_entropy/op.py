@@ -66,9 +66,7 @@ class CrossEntropy(Loss):
             best, spoilt = own["best"], blocks.any(jnp.isnan(own["best"]))
             most = blocks.max(best)
             wins = jnp.where(spoilt[..., None], jnp.isnan(best), best == most[..., None])
-            merged["prediction"] = -blocks.max(
-                -jnp.where(wins, own["prediction"], checks.INT32_MAX)
-            )
+            merged["prediction"] = blocks.min(jnp.where(wins, own["prediction"], checks.INT32_MAX))
             merged["best"] = checks.nan_where(spoilt, most)
         return merged
 

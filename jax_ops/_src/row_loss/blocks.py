@@ -26,6 +26,11 @@ class Blocks:
         most = lax.stop_gradient(own).max(-1)
         return lax.pmax(most, self.names) if self.names else most
 
+    def min(self, own: jax.Array) -> jax.Array:
+        """Not `-max(-own)`, which on a GPU has been compiled to give integers the wrong sign."""
+        least = own.min(-1)
+        return lax.pmin(least, self.names) if self.names else least
+
     def any(self, own: jax.Array) -> jax.Array:
         return self.max(own.astype(jnp.int32)) > 0
 

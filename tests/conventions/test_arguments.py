@@ -114,7 +114,8 @@ def test_memory_grows_no_faster_than_the_batch(entry, implementation):
             step.memory_analysis().argument_size_in_bytes,
         )
 
-    # For small batches, XLA packs a reference's buffers in ways that differ by 30%.
-    batch = 400_000 if implementation == "xla" else 4000
+    # For small batches, XLA packs its own buffers in ways that differ by 30%. Those are a
+    # reference's, and those of a fused loss's products and loops.
+    batch = 400_000 if implementation == "xla" or entry.name.startswith("linear_") else 4000
     (small, data), (large, _) = scratch(batch), scratch(10 * batch)
     assert large <= 11 * max(small, data)

@@ -194,23 +194,33 @@ bool launch_if_suited(const Program& program, const Rows& rows, cudaStream_t str
     if (!aligned_to(16, program.input(s), program.output())) return false;
   }
 
-  // While a block starts or merges, the multiprocessor's other blocks compute. More of them hide
-  // that better, but leave each less shared memory, and so more to read twice.
+  constexpr int kStateBytes = kWarp * sizeof(State);
   const bool writes = program.output();
-  const int64_t packs = rows.classes / kPack<T>;
-  const int blocks = !writes ? 4 : packs * kPackBytes <= shared_limit() ? 3 : 2;
+  const int64_t packs = writes ? rows.classes / kPack<T> : 0;  // Those of the second pass.
+  const int cache = device_attribute(cudaDevAttrL2CacheSize);
+  const auto held = [&](int blocks) -> int {
+    // The card keeps a kilobyte for each block beyond the first.
+    const int room = (shared_limit() + 1024) / blocks - 1024 - kStateBytes;
+    return std::min<int64_t>(packs, room / kPackBytes / kWarp * kWarp);
+  };
+  const auto read_twice = [&](int blocks) {
+    return (packs - held(blocks)) * kPackBytes * blocks * multiprocessors();
+  };
+
+  // While a block starts or merges, the multiprocessor's other blocks compute. More of them hide
+  // that better, but leave each less shared memory, and so more for the cache to hold.
+  int blocks = writes ? 3 : 4;
+  while (blocks > 1 && read_twice(blocks) > cache) --blocks;
+  // A divergence has so much arithmetic that it gains even if memory has to serve some of that.
+  if (read_twice(blocks) > (kInputs == 1 ? 1 : 2.5) * cache) return false;
   const int at_once = blocks * multiprocessors();
   if (2 * rows.outer < at_once) return false;  // Splitting the rows keeps more of the card busy.
 
-  // The card keeps a kilobyte for each block beyond the first.
-  constexpr int kStateBytes = kWarp * sizeof(State);
-  const int room = (shared_limit() + 1024) / blocks - 1024 - kStateBytes;
-  const int held = writes ? std::min<int64_t>(packs, room / kPackBytes / kWarp * kWarp) : 0;
-  const int ahead = writes ? device_attribute(cudaDevAttrL2CacheSize) / 8 / at_once : 0;
-  const Plan plan{static_cast<int>(rows.classes), held, ahead / kPackBytes,
+  const int ahead = writes ? cache / 8 / at_once / kPackBytes : 0;
+  const Plan plan{static_cast<int>(rows.classes), held(blocks), ahead,
                   static_cast<unsigned>(at_once)};
   launch(long_kernel<Program>, rows.outer, kThreads<Program> / blocks / kWarp * kWarp,
-         kStateBytes + held * kPackBytes, stream, program, plan);
+         kStateBytes + plan.held * kPackBytes, stream, program, plan);
   return true;
 }
 

@@ -14,7 +14,7 @@ from tests.helpers import assert_close, normal, with_gradients
 
 # Copies of a few rows. With an odd number of classes, each copy has another alignment.
 ROWS, COPIES, CHECKED = 11, 48, (0, 3, 47)
-# Two blocks for a multiprocessor; one; and more than its shared memory holds.
+# On an H100 a multiprocessor gets three blocks, and at the last size two, or one for a divergence.
 SIZES = [(50_257, "bfloat16"), (65_536, "float16"), (128_257, "bfloat16")]
 MIXED = {"label_smoothing": 0.1, "softcap": 3.0, "temperature": 0.7, "z_loss": 1e-3}
 

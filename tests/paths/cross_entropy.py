@@ -114,7 +114,7 @@ def cases():
         yield _made(
             f"divergence {kind}", divergence, pair, shape, dtype, kind=kind, reduction="sum"
         )
-    # A block for each row. On an H100 the last has more than shared memory holds.
+    # A block for each row, which is longer than its shared memory.
     options["reduction"] = "none"
     yield _made("cross_entropy long", cross_entropy, indices, (220, 47_001), "bfloat16", **options)
     yield _made("log_probs long", log_probs, picks, (200, 48_000), "bfloat16")

@@ -116,7 +116,7 @@ def cases():
         )
     # A block for each row, which is longer than its shared memory.
     options["reduction"] = "none"
-    yield _made("cross_entropy long", cross_entropy, indices, (220, 47_001), "bfloat16", **options)
+    yield _made("cross_entropy long", cross_entropy, indices, (270, 47_001), "bfloat16", **options)
     yield _made("log_probs long", log_probs, picks, (200, 48_000), "bfloat16")
     yield _made("divergence long", divergence, pair, (200, 30_001), "bfloat16", reduction="sum")
     for kind in ("kl", "js"):

@@ -38,6 +38,6 @@ def test_hinge_forward(change, message):
             deterministic=False,
             fern=False,
             channels_last=False,
-            planar=False,
+            planar=True,
         )
         jax.block_until_ready(results)

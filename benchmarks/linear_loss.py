@@ -131,6 +131,5 @@ def _tied(name: str, loss: str, rows: int, depth: int, classes: int, cap: float 
         torch_contenders={who: functools.partial(peer, cap) for who, peer in fused.items()},
         floor=(forward * product_ms, (forward + 2) * product_ms),
         composite=True,
-        torch_tolerance=0.1,  # Both peers round their gradients to bfloat16 after each chunk.
         queue_seconds=QUEUE_SECONDS,
     )

@@ -203,8 +203,7 @@ class Trial:
         """The relative error of the result (place 0) or a gradient. Too large a one is raised."""
         error = float(self.errors[place].result()[0](got.astype(wanted.dtype), wanted))
         rounding = jnp.finfo(self.input_dtype if self.workload.composite else got.dtype).eps
-        of_peer = self.workload.torch_tolerance if name in self.torch_contenders else 0
-        if not error < max(self.workload.tolerance, of_peer, 2 * float(rounding)):
+        if not error < max(self.workload.tolerance, 2 * float(rounding)):
             raise RuntimeError(f"{self.workload.name}: {name} is off by {error:.1e}")
         return float(f"{error:.1e}")
 

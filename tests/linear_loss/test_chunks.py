@@ -215,7 +215,7 @@ def test_an_automatic_mesh_exchanges_nothing_inside_a_loop(route, loss, chunk_ax
     loops, entry = text.split("\nENTRY ")
     exchange = r" (?:all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\("
     assert " while(" in entry
-    assert re.search(exchange, entry) or mesh.size == 1
+    assert bool(re.search(exchange, entry)) == (mesh.size > 1)
     assert not re.search(exchange, loops)
 
 

@@ -42,12 +42,6 @@ __device__ __forceinline__ void load(const U* from, Real (&values)[V]) {
   widen(*reinterpret_cast<const Vector<U, V>*>(from), values);
 }
 
-__device__ __forceinline__ void prefetch(const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-#endif
-}
-
 // Adds the products if `wanted` is not zero. Given an `if`, the compiler branches around some.
 template <typename Real, int V>
 __device__ __forceinline__ void add_products_if(unsigned wanted, Real (&sums)[V],
@@ -137,8 +131,8 @@ __global__ void __launch_bounds__(kWarp, V * sizeof(Compute<T>) > 4 ? 12 : 20)
       const int part = first + own_lag * (kWidth / kChunk);
       if (part < pitch && coming >= run.begin) {
         const int64_t at = origin - channel + part;
-        prefetch(row_at(p.x + at, max(coming - p.taps, 0), pitch));
-        if (backward) prefetch(row_at(p.cotangent + at, coming, pitch));
+        prefetch_line(row_at(p.x + at, max(coming - p.taps, 0), pitch));
+        if (backward) prefetch_line(row_at(p.cotangent + at, coming, pitch));
       }
       Real window[kChunk + kGroup][V], z[kGroup][V], weights[kChunk][V];
 #pragma unroll

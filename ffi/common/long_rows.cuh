@@ -93,8 +93,7 @@ __global__ void __launch_bounds__(kThreads<Program>)
   const auto prefetch = [&](int pack, int64_t bytes_on) {
 #pragma unroll
     for (int s = 0; s < kInputs; ++s) {
-      const char* at = reinterpret_cast<const char*>(pack_of(program.input(s), pack)) + bytes_on;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+      prefetch_line(reinterpret_cast<const char*>(pack_of(program.input(s), pack)) + bytes_on);
     }
   };
 
@@ -199,8 +198,7 @@ bool launch_if_suited(const Program& program, const Rows& rows, cudaStream_t str
   const int64_t packs = writes ? rows.classes / kPack<T> : 0;  // Those of the second pass.
   const int cache = device_attribute(cudaDevAttrL2CacheSize);
   const auto held = [&](int blocks) -> int {
-    // The card keeps a kilobyte for each block beyond the first.
-    const int room = (shared_limit() + 1024) / blocks - 1024 - kStateBytes;
+    const int room = (shared_limit() + kBlockReserve) / blocks - kBlockReserve - kStateBytes;
     return std::min<int64_t>(packs, room / kPackBytes / kWarp * kWarp);
   };
   const auto read_twice = [&](int blocks) {

@@ -1,9 +1,13 @@
-// Shared memory: cheap addresses into it, and copies to it that pass through no register.
+// Shared memory: cheap addresses into it, and copies that pass through no register.
 #pragma once
 
 #include <cuda_runtime.h>
 
 namespace jax_ops {
+
+// The bytes of shared memory that the card keeps for each block. `shared_limit()` already leaves
+// out those of one block.
+constexpr int kBlockReserve = 1024;
 
 template <typename T>
 __device__ __forceinline__ T* shared_memory() {
@@ -54,6 +58,11 @@ __device__ __forceinline__ void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+}
+
+// Starts to draw the line at an address of global memory into the L2 cache.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace jax_ops

@@ -127,7 +127,7 @@ class Tile {
       return;
     constexpr int kLine = 128 / sizeof(T);
     for (int i = threadIdx.x * kLine; i < length_; i += l.threads * kLine) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(array + first + i));
+      prefetch_line(array + first + i);
     }
   }
 

@@ -85,7 +85,7 @@ Choice plan_with(const Problem& problem, bool target, int64_t capacity, int lane
     p.shared_bytes = std::max<int>(p.stages_at + 2 * p.stage_bytes,
                                    gradient * kSlideThreads * kLongestRun * sizeof(Lane));
     if (p.shared_bytes > limit) return double{INFINITY};
-    const int blocks = 2 * (p.shared_bytes + 1024) > limit ? 1 : 2,
+    const int blocks = 2 * (p.shared_bytes + kBlockReserve) > limit ? 1 : 2,
               shares = p.slices * p.run_blocks;
     p.parts = std::clamp<int64_t>(blocks * cores / shares, 1,
                                   gradient ? std::min(capacity, t.tiles) : t.tiles);

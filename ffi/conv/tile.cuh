@@ -16,7 +16,7 @@ constexpr int kUnit = 16;  // The bytes that one copy moves, and in which channe
 // How many blocks of so much shared memory should share a multiprocessor, or 0 if one does not fit.
 // They leave a seventh of it to the L1 cache, through which the copies pass.
 inline int blocks_with(int64_t bytes, int limit) {
-  return bytes > limit ? 0 : std::max<int>(limit * 87 / 100 / (bytes + 1024), 1);
+  return bytes > limit ? 0 : std::max<int>(limit * 87 / 100 / (bytes + kBlockReserve), 1);
 }
 
 // The largest of 16, 8, 4 and 2 bytes that divides the address and every given number of channels.

@@ -156,8 +156,9 @@ bool try_launch(const Problem<Real>& p, Mapped<Real> y, int resident, cudaStream
   const int64_t window_bytes = int64_t{p.window.taps()} * kThreads * sizeof(Real);
   const int64_t tree_bytes = p.slots() * sizeof(Node<Real>) + p.leaves() * kValues * sizeof(Real);
   const int64_t result_bytes = kResultPitch * sizeof(Real);
-  const int64_t room = std::min((shared_limit() / resident - 1024 - window_bytes) / tree_bytes,
-                                shared_limit() / result_bytes);
+  const int64_t room =
+      std::min((shared_limit() / resident - kBlockReserve - window_bytes) / tree_bytes,
+               shared_limit() / result_bytes);
   if (room < std::min(kWalks, p.fan_out)) return false;
 
   int most =

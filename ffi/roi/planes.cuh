@@ -63,7 +63,7 @@ struct Plan {
     sorted = sort ? Order::capacity(p.boxes, shared_limit() - order_at) : 0;
     if (sorted) bytes += Order::bytes(sorted);
     // As many blocks as fit share the threads that the registers allow.
-    const int fitting = (shared_limit() + 1024) / (bytes + 1024);
+    const int fitting = (shared_limit() + kBlockReserve) / (bytes + kBlockReserve);
     threads = std::clamp(thread_limit >> ceil_log2(fitting), kMaxThreads / 4, kMaxThreads);
     blocks = p.images * ceil_div(p.channels, 1 << plane_bits);
     fraction_bits = 60 - ceil_log2(p.boxes);

@@ -54,5 +54,12 @@ def cases():
                 functools.partial(arrays, shape, dtype),
                 terms=functools.partial(expect.softmax, axis=1, log=log),
             )
+        # The kernels read a temperature from memory, since it may be traced.
+        yield Case(
+            f"softmax {'log' if log else 'plain'} tempered",
+            functools.partial(op, temperature=0.7),
+            functools.partial(arrays, (3, 50_257), "bfloat16"),
+            terms=functools.partial(expect.softmax, log=log, temperature=0.7),
+        )
     make = functools.partial(arrays, (40, 70_001), "float32")
     yield Case("softmax impatient", impatient, make, terms=expect.softmax)

@@ -34,6 +34,9 @@ class Slice {
     const size_t offset = elements * bytes_of(buffer) / xla::ffi::AnyBuffer(buffer).element_count();
     driver("cuMemAlloc_v2", &allocation_, offset + bytes_of(buffer));
     buffer->data = allocation_ + offset;
+    // XLA's constants are part of a module. initcheck does not track those, and takes a copy of one
+    // for unwritten unless something else has written its place.
+    if (!result) driver("cuMemsetD8Async", buffer->data, uint8_t{0xff}, bytes_of(buffer), stream);
     if (!result || poisoning) copy(buffer->data, home_);
     ++moved;
   }

@@ -117,8 +117,7 @@ __global__ void __launch_bounds__(kMaxThreads<Real>)
   int* indices = p.indices + int64_t{blockIdx.x} * p.max_output;
   const Real threshold = p.thresholds[blockIdx.x];
   const int thread = threadIdx.x, warp = thread / kWarp, lane = thread % kWarp;
-  // A plain load would be moved in front of its condition, to where nothing has been written.
-  int count = stage.begin > 0 ? __ldcg(&progress_of(p, blockIdx.x).count) : 0;
+  int count = stage.begin > 0 ? progress_of(p, blockIdx.x).count : 0;
   if (count >= p.most_kept() && stage.end < p.boxes) return;
   const int first_group = count / kWarp;
   choose_borders(p, order, shared.borders);

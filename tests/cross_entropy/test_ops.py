@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jax_ops
 from tests import expect
-from tests.cross_entropy.data import classes, cross_entropy, positive
+from tests.cross_entropy.data import classes, cross_entropy, in_blocks, positive
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 
 REDUCTIONS = ["none", "sum", "mean"]
@@ -115,6 +115,18 @@ def test_masked_classes_and_bad_logits(implementation, soft, count):
     assert np.isposinf(loss).tolist() == [0, 1, 1, 0, 0, 0]
     assert np.isfinite(d_x).all(1).tolist() == [1, 1, 1, 0, 0, 1]
     assert not d_x[2].any()
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_masked_target_leaves_the_others_their_tempered_gradient(implementation, soft, split):
+    x, cotangent = normal(0, (3, 8)), positive(2, (3,))
+    x[:2, 1], labels = -np.inf, positive(1, x.shape) if soft else np.int32([1, 0, 1])
+    options = {"reduction": "none", "label_smoothing": 0.2, "temperature": 0.5}
+    op = in_blocks(cross_entropy, 1 + soft) if split else cross_entropy
+    step = with_gradients(lambda x: op(x, labels, implementation=implementation, **options))
+    loss, gradients = expect.cross_entropy(x, labels, cotangent=cotangent, **options)
+    assert_close(jax.jit(step)(cotangent, x), (loss, gradients[:1]))
 
 
 @pytest.mark.parametrize("soft", [False, True])

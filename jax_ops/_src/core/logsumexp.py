@@ -25,11 +25,11 @@ def subtract_max(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, 
 
 
 def tempered(x: jax.Array, temperature: jax.Array | None) -> jax.Array:
-    """`x / temperature`. An infinity would make the temperature's gradient NaN, so it stays out."""
+    """`x / temperature`. An infinity passes no gradient to the temperature, which would be NaN."""
     if temperature is None:
         return x
-    infinite = jnp.isinf(x)
-    return jnp.where(infinite, x, jnp.where(infinite, 0, x) / temperature)
+    infinite, rate = jnp.isinf(x), lax.stop_gradient(1 / temperature)
+    return jnp.where(infinite, x * rate, jnp.where(infinite, 0, x) / temperature)
 
 
 def log_sum_exp(shifted: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:

@@ -346,6 +346,9 @@ void run(const Rows& rows, const Problem<T>& p, cudaStream_t stream) {
                       p.shard || p.row_max || p.d_log_sum;
   const Program<T, kLevel, kCaps> program{p, rows.inner, static_cast<int>(rows.classes), extras,
                                           std::ldexp(Compute<T>{1}, -ceil_log2(rows.classes))};
+  // The plain gradient has so little arithmetic that memory sets its time. Split rows read the
+  // logits only once, where a long row's second pass partly misses the L2 cache.
+  if (kLevel == kPlain && p.gradient) return run_rows(program, rows, stream);
   run_long_rows(program, rows, stream);
 }
 

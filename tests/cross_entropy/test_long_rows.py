@@ -16,7 +16,9 @@ from tests.helpers import assert_close, normal, with_gradients
 ROWS, COPIES, CHECKED = 11, 48, (0, 3, 47)
 # On an H100 a multiprocessor gets three blocks, and at the last size two, or one for a divergence.
 SIZES = [(50_257, "bfloat16"), (65_536, "float16"), (128_257, "bfloat16")]
-MIXED = {"label_smoothing": 0.1, "softcap": 3.0, "temperature": 0.7, "z_loss": 1e-3}
+SMOOTHED = {"label_smoothing": 0.1}  # Without such an option, the backward pass splits the rows.
+MIXED = SMOOTHED | {"softcap": 3.0, "temperature": 0.7, "z_loss": 1e-3}
+FEW = SMOOTHED | {"num_classes": 3}
 
 
 def logits(count, dtype, seed=0):
@@ -54,8 +56,8 @@ def check(op, expected, arrays, implementation, **options):
 @pytest.mark.parametrize(("count", "dtype"), SIZES)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"label_smoothing": 0.1}, MIXED, {"num_classes": 50_003}, {"num_classes": 3}],
-    ids=["plain", "smoothed", "mixed", "padded", "mostly-padded"],
+    [{}, {"num_classes": 50_003}, SMOOTHED, MIXED, MIXED | {"num_classes": 50_003}, FEW],
+    ids=["plain", "padded", "smoothed", "mixed", "mixed-padded", "mostly-padded"],
 )
 def test_cross_entropy(count, dtype, options, implementation):
     arrays = logits(count, dtype), labels(count)

@@ -217,10 +217,21 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4   ? 4
   }
 }
 
+// Samples that lie over two pixels apart share none. A typical box has a quarter of its map's side.
+template <typename T>
+bool samples_share_pixels(const Problem<T>& p) {
+  const auto near = [&](int side, int bins) { return side <= int64_t{8} * bins * p.sample_limit; };
+  return std::all_of(p.level, p.level + p.levels, [&](const Level<T>& level) {
+    return near(level.height, p.rows) || near(level.width, p.columns);
+  });
+}
+
 template <typename T>
 bool suit(const Problem<T>& p, const T* result) {
   bool suits = p.mapping == Channels::kSame && !p.max && aligned_to(16, result);
   for (const auto& level : p.level) suits &= aligned_to(16, level.map);
+  // Only of float32 does general.cuh move 16 bytes at a time too, and it has less to set up.
+  suits &= sizeof(T) != 4 || samples_share_pixels(p);
   const int packs = p.channels / kPack<T>;
   return suits && p.channels % kPack<T> == 0 && kLeastLanes <= packs && packs <= INT_MAX / 16;
 }

@@ -77,6 +77,8 @@ def column_cases():
         yield in_float32(f"roi columns {side} {channels}", op, make)
     op = functools.partial(jax_ops.roi_align, output_size=2)
     yield in_float32("roi columns wide", op, wide_arrays)
+    op = functools.partial(jax_ops.roi_align, output_size=2, sampling_ratio=1)
+    yield in_float32("roi unshared samples", op, functools.partial(arrays, 21, 64, -1, "float32"))
     op = functools.partial(pyramid, output_size=3)
     yield in_float32("roi columns pyramid", op, functools.partial(arrays, 21, 40, -1, "float32"))
 

@@ -92,7 +92,7 @@ def choices(saved: Saved, layers: Mapping[str, Layer]) -> Iterator[Choice]:
         if name in saved and saved[name]["row"]["description"] == layer.description:
             for which, p in sweep.passes(layer).items():
                 found, names = saved[name]["forms"][which], forms.applicable(p)
-                times = {f: v.get("device_ms", v["ms"]) for f, v in found.items() if f in names}
+                times = {f: results.on_device(v) for f, v in found.items() if f in names}
                 yield Choice(name, which, rule.choose(p), times)
 
 

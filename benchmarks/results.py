@@ -22,6 +22,15 @@ def judge(ours: float, theirs: float) -> str:
     return AHEAD if theirs > TIE * ours else BEHIND if ours > TIE * theirs else LEVEL
 
 
+def on_device(figures: Mapping[str, float]) -> float:
+    """A call's time on the device.
+
+    That is the sum of its kernels' durations, unless they overlap, as when cuDNN gives each group
+    a stream. It is never more than the queued time.
+    """
+    return min(figures["ms"], figures.get("device_ms", math.inf))
+
+
 def pair(values: Iterable[float], form: str = ".3g") -> str:
     return " / ".join(format(value, form) for value in values)
 
@@ -50,8 +59,8 @@ class Row:
     def ms(self, who: str, which: str) -> float:
         """The time to compare: that on the device if every quick contender has one."""
         figures, every = self.contenders[who][which], [c[which] for c in self.contenders.values()]
-        on_device = self.peers and all("device_ms" in f or f["ms"] >= LONG_MS for f in every)
-        return figures.get("device_ms", figures["ms"]) if on_device else figures["ms"]
+        profiled = self.peers and all("device_ms" in f or f["ms"] >= LONG_MS for f in every)
+        return on_device(figures) if profiled else figures["ms"]
 
     def fastest_peer(self, which: str) -> str:
         return min(self.peers, key=lambda who: self.ms(who, which))

@@ -231,6 +231,12 @@ def test_like_rows_are_folded():
     assert "1.00x to 2.00x: 1 ahead, 1 level" in text
 
 
+def test_kernels_that_overlap_count_as_their_queued_time():
+    times = {OURS: {"ms": 0.5, "device_ms": 0.25}, "lax": {"ms": 1.0, "device_ms": 4.0}}
+    row = results.Row("a", "", (0.1, 0.1), None, {who: {"both": t} for who, t in times.items()})
+    assert row.speedup("both") == 4
+
+
 def test_only_better_times_are_noted(tmp_path):
     notes = [{"row": row, "peer": "jnp", "ms": [2, 3], "source": "a test"} for row in "ab"]
     (tmp_path / "notes.json").write_text(json.dumps(notes))

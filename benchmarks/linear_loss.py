@@ -129,6 +129,8 @@ def _tied(name: str, loss: str, rows: int, depth: int, classes: int, cap: float 
             **peers[loss],
         },
         torch_contenders={who: functools.partial(peer, cap) for who, peer in fused.items()},
+        # It adds a product for every 128 classes into a bfloat16 gradient of the hidden states.
+        inexact_peers={"Cut Cross-Entropy": 0.025},
         floor=(forward * product_ms, (forward + 2) * product_ms),
         composite=True,
         queue_seconds=QUEUE_SECONDS,

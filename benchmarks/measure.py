@@ -203,7 +203,8 @@ class Trial:
         """The relative error of the result (place 0) or a gradient. Too large a one is raised."""
         error = float(self.errors[place].result()[0](got.astype(wanted.dtype), wanted))
         rounding = jnp.finfo(self.input_dtype if self.workload.composite else got.dtype).eps
-        if not error < max(self.workload.tolerance, 2 * float(rounding)):
+        usual = max(self.workload.tolerance, 2 * float(rounding))
+        if not error < self.workload.inexact_peers.get(name, usual):
             raise RuntimeError(f"{self.workload.name}: {name} is off by {error:.1e}")
         return float(f"{error:.1e}")
 

@@ -41,6 +41,7 @@ class Workload:
       reference: The contender that every result is checked against.
       torch_contenders: More peers, which take and give Torch tensors.
       tolerance: The relative error that a contender may have, if rounding allows less.
+      inexact_peers: Peers that are known to round more than that, and the error that each may have.
       composite: Several ops, between which values are rounded to the first argument's dtype.
       queue_seconds: The length of a timed queue of calls.
       autotuned: Whether compiling is mostly cuDNN's search for algorithms. A worker process does
@@ -59,6 +60,7 @@ class Workload:
     reference: str = REFERENCE
     autotuned: bool = False
     tolerance: float = 1e-3
+    inexact_peers: Mapping[str, float] = dataclasses.field(default_factory=dict)
     composite: bool = False
     queue_seconds: float = QUEUE_SECONDS
     torch_contenders: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)

@@ -150,6 +150,13 @@ def test_a_failure_keeps_the_other_figures_but_not_as_a_table(tmp_path):
     assert list(saved["rows"]["act/a"]["contenders"]) == [OURS, REFERENCE, "jnp"]
 
 
+def test_an_inexact_peer_excuses_no_other_contender(tmp_path):
+    row = relu("act/a", known=wrong, other=wrong)
+    row = dataclasses.replace(row, inexact_peers={"known": 0.02})
+    saved = Run(tmp_path, "abc").here({"roi": lambda: [row]})["roi"]
+    assert set(saved["failures"]) == {"act/a, other"}
+
+
 @pytest.mark.parametrize("less", ["peers", "whole"])
 def test_a_partial_run_is_no_table(less, tmp_path):
     Run(tmp_path, "abc", **{less: False}).here({"roi": one_row})

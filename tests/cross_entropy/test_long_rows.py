@@ -18,7 +18,15 @@ ROWS, COPIES, CHECKED = 11, 48, (0, 3, 47)
 SIZES = [(50_257, "bfloat16"), (65_536, "float16"), (128_257, "bfloat16")]
 SMOOTHED = {"label_smoothing": 0.1}  # Without such an option, the backward pass splits the rows.
 MIXED = SMOOTHED | {"softcap": 3.0, "temperature": 0.7, "z_loss": 1e-3}
-FEW = SMOOTHED | {"num_classes": 3}
+OPTIONS = {
+    "plain": {},
+    "smoothed": SMOOTHED,
+    "mixed": MIXED,
+    "padded": {"num_classes": 50_003},
+    "mostly-padded": {"num_classes": 3},
+    "mixed-padded": MIXED | {"num_classes": 50_003},
+    "smoothed-mostly-padded": SMOOTHED | {"num_classes": 3},
+}
 
 
 def logits(count, dtype, seed=0):
@@ -54,11 +62,7 @@ def check(op, expected, arrays, implementation, **options):
 
 @pytest.mark.costly(1)
 @pytest.mark.parametrize(("count", "dtype"), SIZES)
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"num_classes": 50_003}, SMOOTHED, MIXED, MIXED | {"num_classes": 50_003}, FEW],
-    ids=["plain", "padded", "smoothed", "mixed", "mixed-padded", "mostly-padded"],
-)
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_cross_entropy(count, dtype, options, implementation):
     arrays = logits(count, dtype), labels(count)
     options = {"reduction": "none", **options}

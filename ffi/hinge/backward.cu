@@ -20,6 +20,7 @@ void backward(const Problem<Real>& p, Gradients<Real> d, bool deterministic,
 
   pack(p, p.window.taps(), stream);
   if (const auto plan = depthwise::plan_backward(p)) {
+    if (deterministic && depthwise::try_with_partials(p, d, *plan, workspace, stream)) return;
     return sum_with(plan->runs,
                     [&](Pass pass) { depthwise::run_backward(p, d, *plan, pass, stream); });
   }

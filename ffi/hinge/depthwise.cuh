@@ -7,8 +7,10 @@
 // [row][lane], so no access has a bank conflict, and no lane reads another's patch or gradients.
 #pragma once
 
+#include <numeric>
 #include <optional>
 
+#include "hinge/partials.cuh"
 #include "hinge/runs.cuh"
 
 namespace jax_ops::hinge::depthwise {
@@ -23,17 +25,18 @@ constexpr int kMaxWarpStrips = 512;  // Bounds the length of a sum, and so its r
 
 struct Plan {
   int width, cells;  // A patch has a row of `width` cells for each row of the window.
-  Divisor by_width;
+  Divisor by_width, by_dilation;
   Radix strips_in_row;
+  int first_output, outputs;  // Of one launch.
   int warps;
-  int64_t strips, runs, blocks;
+  int64_t strips, runs;
   size_t shared_bytes;
 };
 
 struct Strip {
-  Corner corner;   // Of its first window.
-  int64_t input;   // The offset of its image in `x`.
-  int64_t output;  // The offset of its first pixel in the result.
+  Corner corner;  // Of its first window.
+  int64_t input;  // The offset of its image in `x`.
+  int64_t pixel;  // The first, numbered through all images.
   int pixels;
 };
 
@@ -44,17 +47,17 @@ struct Task {
   const Plan& plan;
   int warp, lane, output;
   bool live;  // A lane past the last output repeats that one, and must write nothing.
-  int64_t vmap_index, first_strip, end_strip;
+  int64_t vmap_index, run, first_strip, end_strip;
   Node<Real>* nodes;  // The lane's own, as the weights are.
   Real* weights;
 
   __device__ __forceinline__ Task(const Problem<Real>& p, const Plan& plan, unsigned block)
       : p(p), plan(plan) {
     warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
-    const int first_output = take_digit(block, ceil_div(p.outputs, kWarp)) * kWarp;
-    live = lane < p.outputs - first_output;
-    output = live ? first_output + lane : p.outputs - 1;
-    const int64_t run = take_digit(block, plan.runs);
+    const int first = take_digit(block, ceil_div(plan.outputs, kWarp)) * kWarp;
+    live = lane < plan.outputs - first;
+    output = plan.first_output + (live ? first + lane : plan.outputs - 1);
+    run = take_digit(block, plan.runs);
     vmap_index = block;
     first_strip = plan.strips * run / plan.runs + warp;
     end_strip = plan.strips * (run + 1) / plan.runs;
@@ -91,8 +94,8 @@ struct Task {
     const int first = plan.strips_in_row.take(index) * kWalks;
     const int64_t pixel = index * w.output[2] + first;
     const int y = p.output_axes[1].take(index), z = p.output_axes[0].take(index);
-    const Strip strip{w.corner(z, y, first), index * w.input_plane() * p.channels,
-                      pixel * p.outputs, min(kWalks, w.output[2] - first)};
+    const Strip strip{w.corner(z, y, first), index * w.input_plane() * p.channels, pixel,
+                      min(kWalks, w.output[2] - first)};
 #pragma unroll 1
     for (int tap = 0; tap < w.taps(); tap += w.size[2], patch += plan.width * kWarp) {
       const Corner by = w.shift(tap);
@@ -133,7 +136,7 @@ __global__ void __launch_bounds__(kForwardWarps* kWarp, sizeof(Real) == 4 ? 3 : 
     const Real* x = p.x[task.vmap_index] + task.channel(c);
     for (int64_t index = task.first_strip; index < task.end_strip; index += plan.warps) {
       const Strip strip = task.stage_patch(index, x, patch);
-      Real* to = y[task.vmap_index] + strip.output + task.output;
+      Real* to = y[task.vmap_index] + strip.pixel * p.outputs + task.output;
       const int pixels = task.live ? strip.pixels : 0;
       Real sum[kWalks];
 #pragma unroll
@@ -156,11 +159,12 @@ __global__ void __launch_bounds__(kForwardWarps* kWarp, sizeof(Real) == 4 ? 3 : 
 }
 
 // A block takes one input channel of each group. A warp has gradients of its own for the trees.
+// The block adds to the gradients with atomics, or stores its sums and terms for partials.cuh.
 template <typename Real, bool kFern>
 __global__ void __launch_bounds__(kBackwardWarps* kWarp, 1)
     backward_kernel(const __grid_constant__ Problem<Real> p,
                     const __grid_constant__ Gradients<Real> d, const __grid_constant__ Plan plan,
-                    Pass pass) {
+                    Pass pass, const __grid_constant__ Partials<Real> partials) {
   unsigned block = blockIdx.x;
   const int c = take_digit(block, p.fan_in);
   const Task<Real> task(p, plan, block);
@@ -179,7 +183,7 @@ __global__ void __launch_bounds__(kBackwardWarps* kWarp, 1)
   while (index < task.end_strip) {
     const Strip strip = next;
     const int pixels = task.live ? strip.pixels : 0;
-    const Real* from = d.cotangent[task.vmap_index] + strip.output + task.output;
+    const Real* from = d.cotangent[task.vmap_index] + strip.pixel * p.outputs + task.output;
     Real g[kWalks];
 #pragma unroll
     for (int w = 0; w < kWalks; ++w) g[w] = w < pixels ? __ldg(from + int64_t{w} * p.outputs) : 0;
@@ -208,6 +212,17 @@ __global__ void __launch_bounds__(kBackwardWarps* kWarp, 1)
     }
     if (!d.x.wanted()) continue;
 
+    if (partials.trees) {
+      Term<Real>* to = partials.terms(p, task.vmap_index, c, plan.outputs) +
+                       strip.pixel * plan.outputs + (task.output - plan.first_output);
+#pragma unroll
+      for (int w = 0; w < kWalks; ++w, to += plan.outputs) {
+        const int row = plan.by_width.quotient(hinge[w].tap);
+        const int column = plan.by_dilation.quotient(hinge[w].tap - row * plan.width);
+        if (w < pixels) *to = {to_margin[w], row * p.window.size[2] + column};
+      }
+      continue;
+    }
     int64_t at[kWalks];
 #pragma unroll
     for (int w = 0; w < kWalks; ++w) {
@@ -234,12 +249,32 @@ __global__ void __launch_bounds__(kBackwardWarps* kWarp, 1)
   for (int row = task.warp; row < rows && task.live; row += plan.warps) {
     Real sum = 0;
     for (int w = 0; w < plan.warps; ++w) sum += task.memory_of(w, rows + plan.cells)[row * kWarp];
-    add_to_tree(p, d, pass, task.vmap_index, task.tree(c), row, sum);
+    if (partials.trees) {
+      partials.tree(p, task.vmap_index, task.run, channel - partials.first_channel,
+                    task.output % p.fan_out)[row] = sum;
+    } else {
+      add_to_tree(p, d, pass, task.vmap_index, task.tree(c), row, sum);
+    }
   }
 }
 
-// Empty if the problem does not suit the kernel. Each warp has `own_rows` beside its patch, and
 // `copies` blocks share a run of 32 output channels.
+template <typename Real>
+int64_t blocks_per_run(const Problem<Real>& p, const Plan& plan, int copies) {
+  return p.vmap_size * ceil_div(plan.outputs, kWarp) * copies;
+}
+
+inline int64_t fewest_runs(const Plan& plan) {
+  return ceil_div(plan.strips, plan.warps * kMaxWarpStrips);
+}
+
+template <typename Kernel>
+int64_t choose_runs(const Plan& plan, Kernel kernel, int64_t per_run, int64_t limit) {
+  const int resident = resident_blocks(kernel, plan.warps * kWarp, plan.shared_bytes);
+  return best_runs(plan.strips, fewest_runs(plan), limit, per_run, plan.warps, resident);
+}
+
+// Empty if the problem does not suit the kernel. Each warp has `own_rows` beside its patch.
 template <typename Real, typename Kernel>
 std::optional<Plan> make_plan(const Problem<Real>& p, Kernel kernel, int most_warps, int own_rows,
                               int copies) {
@@ -251,6 +286,8 @@ std::optional<Plan> make_plan(const Problem<Real>& p, Kernel kernel, int most_wa
   plan.width = width;
   plan.cells = width * w.size[0] * w.size[1];
   plan.by_width = Divisor(width);
+  plan.by_dilation = Divisor(w.dilation[2]);
+  plan.first_output = 0, plan.outputs = p.outputs;
   plan.strips_in_row = Radix(ceil_div(w.output[2], kWalks));
   plan.strips = p.pixels() / w.output[2] * plan.strips_in_row.base;
 
@@ -261,12 +298,9 @@ std::optional<Plan> make_plan(const Problem<Real>& p, Kernel kernel, int most_wa
   plan.warps = std::min<int64_t>({room, most_warps, std::max<int64_t>(plan.strips, kMinWarps)});
   plan.shared_bytes = table_bytes + plan.warps * warp_bytes;
 
-  const int64_t per_run = p.vmap_size * ceil_div(p.outputs, kWarp) * copies;
-  const int64_t fewest = ceil_div(plan.strips, plan.warps * kMaxWarpStrips);
-  const int resident = resident_blocks(kernel, plan.warps * kWarp, plan.shared_bytes);
-  plan.runs = best_runs(plan.strips, fewest, plan.strips, per_run, plan.warps, resident);
-  plan.blocks = plan.runs * per_run;
-  if (plan.blocks > INT_MAX) return std::nullopt;
+  const int64_t per_run = blocks_per_run(p, plan, copies);
+  plan.runs = choose_runs(plan, kernel, per_run, plan.strips);
+  if (plan.runs * per_run > INT_MAX) return std::nullopt;
   return plan;
 }
 
@@ -275,9 +309,10 @@ template <typename Real>
 bool try_forward(const Problem<Real>& p, Mapped<Real> y, cudaStream_t stream) {
   const auto kernel = p.fern ? forward_kernel<Real, true> : forward_kernel<Real, false>;
   const auto plan = make_plan(p, kernel, kForwardWarps, 0, 1);
-  if (plan)
-    launch(kernel, plan->blocks, plan->warps * kWarp, plan->shared_bytes, stream, p, y, *plan);
-  return plan.has_value();
+  if (!plan) return false;
+  launch(kernel, plan->runs * blocks_per_run(p, *plan, 1), plan->warps * kWarp, plan->shared_bytes,
+         stream, p, y, *plan);
+  return true;
 }
 
 template <typename Real>
@@ -292,9 +327,32 @@ std::optional<Plan> plan_backward(const Problem<Real>& p) {
 
 template <typename Real>
 void run_backward(const Problem<Real>& p, const Gradients<Real>& d, const Plan& plan, Pass pass,
-                  cudaStream_t stream) {
-  launch(backward_kernel_for(p), plan.blocks, plan.warps * kWarp, plan.shared_bytes, stream, p, d,
-         plan, pass);
+                  cudaStream_t stream, const Partials<Real>& partials = {}) {
+  launch(backward_kernel_for(p), plan.runs * blocks_per_run(p, plan, p.fan_in), plan.warps * kWarp,
+         plan.shared_bytes, stream, p, d, plan, pass, partials);
+}
+
+// Makes reproducible gradients, or returns false if the problem does not suit partials.cuh.
+template <typename Real>
+bool try_with_partials(const Problem<Real>& p, const Gradients<Real>& d, Plan plan,
+                       Workspace<Real> workspace, cudaStream_t stream) {
+  if (p.fan_out > kWarp || !Taps::fit(p.window)) return false;
+  // A slab is whole groups, whose outputs fill whole warps.
+  const int step = std::min(kWarp / std::gcd(kWarp, p.fan_out), p.channels / p.fan_in) * p.fan_in;
+  const int64_t terms = d.x.wanted() ? p.vmap_size * p.pixels() * p.fan_out : 0;
+  const int64_t windows = terms * (sizeof(Term<Real>) / sizeof(Real));
+  const Slabs slabs = plan_slabs(p, workspace, step, windows, fewest_runs(plan));
+  if (slabs.channels == 0) return false;
+
+  const auto outputs_of = [&](int channels) { return channels / p.fan_in * p.fan_out; };
+  plan.outputs = outputs_of(slabs.channels);
+  plan.runs =
+      choose_runs(plan, backward_kernel_for(p), blocks_per_run(p, plan, p.fan_in), slabs.most_runs);
+  in_slabs(p, d, workspace, slabs.channels, windows, 1, plan.runs, stream, [&](const auto& slab) {
+    plan.first_output = outputs_of(slab.first_channel), plan.outputs = outputs_of(slab.channels);
+    run_backward(p, d, plan, Pass::kFloat, stream, slab);
+  });
+  return true;
 }
 
 }  // namespace jax_ops::hinge::depthwise

@@ -1,9 +1,9 @@
 // Reproducible gradients from one pass over the walks.
 //
-// The sums of a block of the tiled backward kernel have a fixed order. Only the order in which
-// blocks add them to the gradients varies. So the blocks can instead store them, and the kernels
-// here add them up, a thread for each element of a gradient. The partial sums are several times the
-// size of `x`, so the input channels go in slabs that fit the scratch space.
+// The sums of a block of the tiled or the depthwise backward kernel have a fixed order. Only the
+// order in which blocks add them to the gradients varies. So the blocks can instead store them, and
+// the kernels here add them up for each element of a gradient. The partial sums are several times
+// the size of `x`, so the input channels go in slabs that fit the scratch space.
 #pragma once
 
 #include "hinge/taps.h"
@@ -11,14 +11,23 @@
 
 namespace jax_ops::hinge {
 
-// A slab's partial sums.
+// What one walk adds to the gradient of its window.
+template <typename Real>
+struct alignas(2 * sizeof(Real)) Term {
+  Real value;
+  int tap;
+};
+
+// A slab's partial sums. With planar `x`, many trees share a window, and its gradient is stored
+// whole. Otherwise the slab is whole groups, and each walk stores its term.
 template <typename Real>
 struct Partials {
   int first_channel, channels;
-  int chunks;     // How many blocks split a channel's trees between them.
-  int64_t runs;   // How many split its pixels.
-  Real* trees;    // (vmap, runs, channels, fan_out, rows). Null if nothing is stored.
-  Real* windows;  // (vmap, channels, chunks, taps, pitch)
+  int chunks;    // How many blocks split a channel's trees between them.
+  int64_t runs;  // How many split its pixels.
+  Real* trees;   // (vmap, runs, channels, fan_out, rows). Null if nothing is stored.
+  Real*
+      windows;  // (vmap, channels, chunks, taps, pitch), or Terms: (vmap, fan_in, pixels, outputs)
 
   static JAX_OPS_INLINE int64_t pitch(const Problem<Real>& p) {
     return ceil_div(p.pixels(), kWarp) * kWarp;
@@ -35,7 +44,35 @@ struct Partials {
     const int64_t channel = vmap_index * channels + in_slab;
     return windows + (channel * chunks + chunk) * p.window.taps() * pitch(p);
   }
+
+  // Those of pixel 0, for input channel `c` of each group. A pixel has one for each of `outputs`.
+  __device__ __forceinline__ Term<Real>* terms(const Problem<Real>& p, int64_t vmap_index, int c,
+                                               int outputs) const {
+    return reinterpret_cast<Term<Real>*>(windows) +
+           (vmap_index * p.fan_in + c) * p.pixels() * outputs;
+  }
 };
+
+struct Slabs {
+  int channels;       // Of all but the last. 0 if not even the smallest slab fits.
+  int64_t most_runs;  // For which there is room.
+};
+
+// Slabs of about equal size, in steps of so many channels. Each channel stores `windows` values
+// beside its trees' sums.
+template <typename Real>
+Slabs plan_slabs(const Problem<Real>& p, Workspace<Real> workspace, int step, int64_t windows,
+                 int64_t fewest_runs) {
+  const int64_t per_run = p.vmap_size * p.fan_out * p.rows();
+  const int64_t least = step * (windows + fewest_runs * per_run);
+  if (least > workspace.count) return {};
+
+  // A little room stays for more runs than the fewest.
+  const int64_t most = std::max<int64_t>(workspace.count / 16 * 15 / least, 1);
+  const int64_t steps = ceil_div(p.channels, step);
+  const int channels = std::min<int64_t>(ceil_div(steps, ceil_div(steps, most)) * step, p.channels);
+  return {channels, (workspace.count / channels - windows) / per_run};
+}
 
 namespace partials_detail {
 
@@ -70,49 +107,135 @@ __global__ void sum_trees(const __grid_constant__ Problem<Real> p, Partials<Real
   gradient[index][tree * (thresholds ? p.nodes() : p.weight_rows()) + place] = sum;
 }
 
-struct InputAxes {
-  Radix length[3];
-  Divisor stride[3];
+// The windows that cover an element of `x`.
+//
+// It is tap i of window (q - i * dilation) / stride, where q is its padded coordinate and the
+// division must be exact. That is q / stride - i * dilation / stride: an origin and an offset.
+class Covers {
+ public:
+  // A window's value for a tap lies at tap * tap_pitch + pixel.
+  Covers(const Window& w, int64_t tap_pitch)
+      : taps(w, [&](int tap) {
+          const Corner by = w.shift(tap);
+          const int64_t rows = int64_t{by.z / w.stride[0]} * w.output[1] + by.y / w.stride[1];
+          return tap * tap_pitch - (rows * w.output[2] + by.x / w.stride[2]);
+        }) {
+    for (int a = 0; a < 3; ++a) {
+      length_[a] = Radix(w.input[a]);
+      stride_[a] = Divisor(w.stride[a]);
+    }
+  }
+
+  // Splits a position in the input plane off an index.
+  __device__ __forceinline__ Corner take(int64_t& index) const {
+    const int x = length_[2].take(index), y = length_[1].take(index);
+    return {length_[0].take(index), y, x};
+  }
+
+  __device__ __forceinline__ Taps::Place place(const Window& w, int64_t image, Corner at) const {
+    const int padded[3] = {at.z + w.low[0], at.y + w.low[1], at.x + w.low[2]};
+    Taps::Place place{image, Taps::bits_where(w, [&](int a, int i) {
+                        const int corner = padded[a] - i * w.dilation[a];
+                        const int window = stride_[a].quotient(max(corner, 0));
+                        return window * w.stride[a] != corner || window >= w.output[a];
+                      })};
+#pragma unroll
+    for (int a = 0; a < 3; ++a) {
+      place.origin = place.origin * w.output[a] + stride_[a].quotient(padded[a]);
+    }
+    return place;
+  }
+
+  const Taps taps;
+
+ private:
+  Radix length_[3];
+  Divisor stride_[3];
 };
 
-// An element is tap i of window (q - i * dilation) / stride, where q is its padded coordinate and
-// the division must be exact. That is q / stride - i * dilation / stride: an origin and an offset.
 template <typename Real>
 __global__ void sum_windows(const __grid_constant__ Problem<Real> p, Partials<Real> partials,
-                            const __grid_constant__ Taps sources, InputAxes axes, Mapped<Real> d_x,
+                            const __grid_constant__ Covers sources, Mapped<Real> d_x,
                             int64_t count) {
   int64_t index = thread_index();
   if (index >= count) return;
   const Window& w = p.window;
-  const int x = axes.length[2].take(index), y = axes.length[1].take(index);
-  const int z = axes.length[0].take(index);
+  const Corner at = sources.take(index);
   const int64_t image = take_digit(index, p.images);
   const int in_slab = take_digit(index, partials.channels);
-
-  const int padded[3] = {z + w.low[0], y + w.low[1], x + w.low[2]};
-  Taps::Place place{image, Taps::bits_where(w, [&](int a, int i) {
-                      const int corner = padded[a] - i * w.dilation[a];
-                      const int window = axes.stride[a].quotient(max(corner, 0));
-                      return window * w.stride[a] != corner || window >= w.output[a];
-                    })};
-#pragma unroll
-  for (int a = 0; a < 3; ++a) {
-    place.origin = place.origin * w.output[a] + axes.stride[a].quotient(padded[a]);
-  }
+  const Taps::Place place = sources.place(w, image, at);
 
   double total = 0;
   for (int64_t v = index; v < vmap_end(p, d_x, index); ++v) {
     for (int chunk = 0; chunk < partials.chunks; ++chunk) {
       const Real* origin = partials.columns(p, v, in_slab, chunk) + place.origin;
       Real sum = 0;
-      sources.for_each(place, [&](int, int64_t offset, bool covers) {
+      sources.taps.for_each(place, [&](int, int64_t offset, bool covers) {
         sum += covers ? __ldg(origin + offset) : 0;
       });
       total += sum;
     }
   }
   const int64_t plane = image * p.channels + partials.first_channel + in_slab;
-  d_x[index][plane * w.input_plane() + w.flat({z, y, x})] = total;
+  d_x[index][plane * w.input_plane() + w.flat(at)] = total;
+}
+
+constexpr int kTermWarps = 8;  // On neighbouring positions, whose terms then meet in the L1 cache.
+constexpr int kRounds = 8;
+
+// A warp takes one position, and one input channel each of a band of groups. In a round its lanes
+// are the outputs of as many whole groups as fit.
+template <typename Real>
+__global__ void __launch_bounds__(kTermWarps* kWarp)
+    sum_terms(const __grid_constant__ Problem<Real> p, Partials<Real> partials,
+              const __grid_constant__ Covers sources, Mapped<Real> d_x, int bands, int64_t tiles) {
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
+  const int per_round = kWarp / p.fan_out, groups = partials.channels / p.fan_in;
+  const int lanes = per_round * p.fan_out, outputs = groups * p.fan_out;
+  unsigned block = blockIdx.x;
+  const int first_group = take_digit(block, bands) * kRounds * per_round;
+  const int64_t position = int64_t{take_digit(block, tiles)} * kTermWarps + warp;
+  const int c = take_digit(block, p.fan_in);
+  const int64_t vmap_index = block;
+  if (position >= p.images * p.window.input_plane()) return;
+  int64_t image = position;
+  const Corner at = sources.take(image);
+  const Taps::Place place = sources.place(p.window, image, at);
+
+  const int first_output = first_group * p.fan_out + lane;
+  const int remaining = lane < lanes ? outputs - first_output : 0;
+  double sums[kRounds] = {};
+  for (int64_t v = vmap_index; v < vmap_end(p, d_x, vmap_index); ++v) {
+    const Term<Real>* first = partials.terms(p, v, c, outputs) + first_output;
+    Real part[kRounds] = {};
+#pragma unroll 1
+    for (int tap = 0; tap < sources.taps.count(); ++tap) {
+      if (!sources.taps[tap].inside(place)) continue;
+      const Term<Real>* from = first + (place.origin + sources.taps[tap].offset) * outputs;
+      Term<Real> terms[kRounds];
+#pragma unroll
+      for (int r = 0; r < kRounds; ++r) {
+        terms[r] = r * lanes < remaining ? from[r * lanes] : Term<Real>{};
+      }
+#pragma unroll
+      for (int r = 0; r < kRounds; ++r) part[r] += terms[r].tap == tap ? terms[r].value : 0;
+    }
+#pragma unroll
+    for (int r = 0; r < kRounds; ++r) sums[r] += part[r];
+  }
+
+  const int64_t group = first_group + lane / p.fan_out;
+  Real* to =
+      d_x[vmap_index] + position * p.channels + partials.first_channel + group * p.fan_in + c;
+  const bool leads = lane % p.fan_out == 0;
+#pragma unroll
+  for (int r = 0; r < kRounds; ++r) {
+    const Real own = sums[r];
+    Real total = own;
+#pragma unroll 1
+    for (int i = 1; i < p.fan_out; ++i) total += __shfl_down_sync(kAllLanes, own, i);
+    if (leads && r * lanes < remaining) to[int64_t{r} * per_round * p.fan_in] = total;
+  }
 }
 
 }  // namespace partials_detail
@@ -134,18 +257,32 @@ void sum_partials(const Problem<Real>& p, const Gradients<Real>& d, const Partia
   if (!d.x.wanted()) return;
 
   const Window& w = p.window;
-  InputAxes axes;
-  for (int a = 0; a < 3; ++a) {
-    axes.length[a] = Radix(w.input[a]);
-    axes.stride[a] = Divisor(w.stride[a]);
+  const int64_t positions = p.images * w.input_plane();
+  if (p.planar) {
+    const int64_t count = planes(d.x) * positions;
+    launch_over(sum_windows<Real>, count, stream, p, partials, Covers(w, Partials<Real>::pitch(p)),
+                d.x.values, count);
+  } else {
+    const int groups = partials.channels / p.fan_in;
+    const int bands = ceil_div(groups, kWarp / p.fan_out * kRounds);
+    const int64_t tiles = ceil_div(positions, kTermWarps);
+    launch(sum_terms<Real>, planes(d.x) / groups * tiles * bands, kTermWarps * kWarp, 0, stream, p,
+           partials, Covers(w, 0), d.x.values, bands, tiles);
   }
-  const Taps sources(w, [&](int tap) {
-    const Corner by = w.shift(tap);
-    const int64_t rows = int64_t{by.z / w.stride[0]} * w.output[1] + by.y / w.stride[1];
-    return tap * Partials<Real>::pitch(p) - (rows * w.output[2] + by.x / w.stride[2]);
-  });
-  const int64_t count = planes(d.x) * p.images * w.input_plane();
-  launch_over(sum_windows<Real>, count, stream, p, partials, sources, axes, d.x.values, count);
+}
+
+// Calls run(partials) for each slab, which must store them, and writes the gradients.
+template <typename Real, typename Run>
+void in_slabs(const Problem<Real>& p, const Gradients<Real>& d, Workspace<Real> workspace, int slab,
+              int64_t windows, int chunks, int64_t runs, cudaStream_t stream, Run run) {
+  for (int64_t first = 0; first < p.channels; first += slab) {
+    const int channels = std::min<int64_t>(slab, p.channels - first);
+    const Partials<Real> partials{
+        static_cast<int>(first), channels, chunks, runs, workspace.data + channels * windows,
+        workspace.data};
+    run(partials);
+    sum_partials(p, d, partials, stream);
+  }
 }
 
 }  // namespace jax_ops::hinge

@@ -310,26 +310,16 @@ void run(const Problem<Real>& p, const Gradients<Real>& d, const Plan& plan, Pas
 template <typename Real>
 bool try_with_partials(const Problem<Real>& p, const Gradients<Real>& d, Plan plan,
                        Workspace<Real> workspace, cudaStream_t stream) {
-  // The values that one channel stores.
   const int chunks = ceil_div(p.fan_out, plan.chunk);
-  const int64_t per_run = p.vmap_size * p.fan_out * p.rows();
   const int64_t windows =
       d.x.wanted() ? p.vmap_size * chunks * p.window.taps() * Partials<Real>::pitch(p) : 0;
-  const int64_t least = windows + fewest_runs(p, plan) * per_run;
-  if (least > workspace.count) return false;
+  const Slabs slabs = plan_slabs(p, workspace, 1, windows, fewest_runs(p, plan));
+  if (slabs.channels == 0) return false;
 
-  // A little room stays for more runs than the fewest.
-  const int64_t most = std::max<int64_t>(workspace.count / 16 * 15 / least, 1);
-  plan.slab = ceil_div(p.channels, ceil_div(p.channels, most));
-  plan.runs = choose_runs(p, plan, (workspace.count / plan.slab - windows) / per_run);
-  for (int64_t first = 0; first < p.channels; first += plan.slab) {
-    const int channels = std::min<int64_t>(plan.slab, p.channels - first);
-    const Partials<Real> partials{
-        static_cast<int>(first), channels, chunks, plan.runs, workspace.data + channels * windows,
-        workspace.data};
-    run_slab(p, d, plan, Pass::kFloat, partials, stream);
-    sum_partials(p, d, partials, stream);
-  }
+  plan.slab = slabs.channels;
+  plan.runs = choose_runs(p, plan, slabs.most_runs);
+  in_slabs(p, d, workspace, plan.slab, windows, chunks, plan.runs, stream,
+           [&](const auto& partials) { run_slab(p, d, plan, Pass::kFloat, partials, stream); });
   return true;
 }
 

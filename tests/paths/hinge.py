@@ -56,6 +56,9 @@ LAYERS = [
         {"kernel_size": (2, 3, 4), "stride": (2, 1, 3), "dilation": (2, 3, 2)},
     ),
     ((9, 70, 1100), 1100, 1, 2, {"kernel_size": (5,)}),
+    # The terms of reproducible sums: in several bands of groups, and in two unequal slabs.
+    ((2, 9, 11, 2 * 83), 5 * 83, 2, 3, {"kernel_size": (2, 3), "stride": (1, 2)}),
+    ((3, 93, 93, 43), 8 * 43, 1, 2, {"kernel_size": (2, 2)}),
     ((2, 700, 9), 18, 1, 3, {"kernel_size": (3,), "dilation": 300}),
 ]
 # Channels, trees, depth and extra axes.

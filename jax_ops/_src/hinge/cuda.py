@@ -144,15 +144,19 @@ class _Launch:
         _, outputs, fan_in, _, leaf = weights.shape
         if not options.deterministic or options.window is None:
             return 0
-        if not self.planar or not 0 < options.tree.leaves * leaf <= SMALL_TREE or outputs == 0:
+        if not 0 < options.tree.leaves * leaf <= SMALL_TREE or outputs == 0:
             return 0
         result = vmap_size * math.prod(self.kernel_shape) * self.real.itemsize
         if not isinstance(result, int):
             return result
-        # Each input channel has the gradients of its windows, once for every 16 trees or more.
-        channels = x.shape[2]
-        copies = -(-outputs * fan_in // (16 * channels))
-        needed = result // (outputs * leaf) * channels * options.window.taps * copies
+        if self.planar:
+            # Each input channel has the gradients of its windows, once for every 16 trees or more.
+            channels = x.shape[2]
+            copies = -(-outputs * fan_in // (16 * channels))
+            needed = result // (outputs * leaf) * channels * options.window.taps * copies
+        else:
+            # Each walk has a value and a tap. They also get the room of the 64-bit sums of `x`.
+            needed = max(2 * result * fan_in - 8 * x.size, 0)
         return min(LEAST_PARTIALS + needed, max(MOST_PARTIALS, result))
 
     def restore_x(self, gradient: jax.Array) -> jax.Array:

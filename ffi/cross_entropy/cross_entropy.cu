@@ -243,11 +243,10 @@ struct Program {
     auto& x = values[0];
     const unsigned label = static_cast<unsigned>(row.label) - fragment.first;
     const bool elsewhere = fragment.step == 1 && label >= N;
-    if (row.uniform && elsewhere) {
+    if (kGeneral && row.uniform && elsewhere) {
 #pragma unroll
       for (Real& value : x) {
-        value = exp_for<T>(value - row.row_max, row.scalars.rate) * row.per_power;
-        if (kGeneral) value -= row.even;
+        value = exp_for<T>(value - row.row_max, row.scalars.rate) * row.per_power - row.even;
       }
       return;
     }
@@ -263,6 +262,11 @@ struct Program {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       gradient[i] = exp_for<T>(x[i] - row.row_max, row.scalars.rate) * row.per_power;
+    }
+    // Short rows put lanes on both sides of this test, so the exponentials come before it.
+    if (!kGeneral && row.uniform && elsewhere) {
+      for (int i = 0; i < N; ++i) x[i] = gradient[i];
+      return;
     }
     if (!kGeneral || !elsewhere) {
 #pragma unroll

@@ -223,6 +223,7 @@ __global__ void __launch_bounds__(kBackwardWarps* kWarp, 1)
       }
       continue;
     }
+
     int64_t at[kWalks];
 #pragma unroll
     for (int w = 0; w < kWalks; ++w) {

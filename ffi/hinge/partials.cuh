@@ -26,8 +26,8 @@ struct Partials {
   int chunks;    // How many blocks split a channel's trees between them.
   int64_t runs;  // How many split its pixels.
   Real* trees;   // (vmap, runs, channels, fan_out, rows). Null if nothing is stored.
-  Real*
-      windows;  // (vmap, channels, chunks, taps, pitch), or Terms: (vmap, fan_in, pixels, outputs)
+  // (vmap, channels, chunks, taps, pitch), or as terms (vmap, fan_in, pixels, outputs).
+  Real* windows;
 
   static JAX_OPS_INLINE int64_t pitch(const Problem<Real>& p) {
     return ceil_div(p.pixels(), kWarp) * kWarp;

@@ -196,6 +196,36 @@ def test_depthwise(implementation, channel_axis):
     check_conv(x, parameters, (2, 3), plain(2, 1), **options)
 
 
+@pytest.mark.gpu
+def test_depthwise_layers_train_reproducibly():
+    """The first layer's input needs no gradient, and the second one's does."""
+    x = normal(0, (4, 13, 21, 18))
+    layers = trees(1, (54, 1), 3, 9), trees(2, (27, 2), 4, 9)
+    start = [(thresholds, weights) for thresholds, _, weights in layers]
+
+    def gradients(implementation, parameters):
+        def loss(parameters):
+            y, options = x, {"deterministic": True, "implementation": implementation}
+            for (thresholds, weights), (_, ordinals, _) in zip(parameters, layers, strict=True):
+                y = jax_ops.hinge_conv(y, thresholds, ordinals, weights, 3, **options)
+            return jnp.mean(y**2)
+
+        return jax.grad(loss)(parameters)
+
+    @jax.jit
+    def train(parameters):
+        def step(_, parameters):
+            return jax.tree.map(lambda p, g: p - g, parameters, gradients("cuda", parameters))
+
+        return jax.lax.fori_loop(0, 5, step, parameters)
+
+    first = jax.jit(gradients, static_argnums=0)
+    assert_close(first("cuda", start), expect.alike(first("xla", start)))
+    trained = train(start)
+    assert all(np.isfinite(array).all() for array in jax.tree.leaves(trained))
+    assert_equal(train(start), trained)
+
+
 @pytest.mark.parametrize("groups", [1, 16])
 def test_kernels_export_with_symbolic_sizes(groups, as_if_built):
     op = functools.partial(

@@ -25,11 +25,16 @@ def table(lines: Sequence[Line]) -> str:
     return tabulate(cells, columns, "github", disable_numparse=True)
 
 
+def factor(times: float) -> str:
+    """With three digits, trailing zeros included."""
+    return f"{times:#.3g}".removesuffix(".") + "x"
+
+
 def speedup(row: Row, which: str) -> str:
     if not row.peers:
         return "no peer"
     marks = {LEVEL: " (tie)", BEHIND: " (**behind**)"}
-    return f"{row.speedup(which):#.3g}x" + marks.get(row.verdict(which) or "", "")
+    return factor(row.speedup(which)) + marks.get(row.verdict(which) or "", "")
 
 
 def shortfall(over: float) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks import cells
 from benchmarks.results import AHEAD, BEHIND, LEVEL, Row
 
 COLOURS = {AHEAD: "#3b7dd8", LEVEL: "#9aa0a6", BEHIND: "#d8643b"}
@@ -20,7 +21,7 @@ def draw(rows: Mapping[str, Row], path: Path) -> None:
         speedup, verdict = row.speedup("both"), row.verdict("both")
         assert verdict
         bar = plot.barh(title, speedup, color=COLOURS[verdict])
-        standing = "tie with" if verdict == LEVEL else f"{speedup:#.3g}x over"
+        standing = "tie with" if verdict == LEVEL else f"{cells.factor(speedup)} over"
         plot.bar_label(bar, [f"{standing} {row.fastest_peer('both')}"], padding=4)
     plot.axvline(1, color="black", linewidth=0.8)
     plot.margins(x=0.25, y=0.02)

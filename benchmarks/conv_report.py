@@ -53,8 +53,8 @@ def catalogue(tables: Mapping[str, Table]) -> str:
                         "Half": half,
                         "Peer": family,
                         "Layers": str(len(found)),
-                        "Geometric mean": f"{statistics.geometric_mean(found.values()):#.3g}x",
-                        "Worst": ", ".join(f"{found[row]:#.3g}x `{row}`" for row in worst),
+                        "Geometric mean": cells.factor(statistics.geometric_mean(found.values())),
+                        "Worst": ", ".join(f"{cells.factor(found[row])} `{row}`" for row in worst),
                         "Far behind": f"{beyond} by over {allowed:.0%}",
                     }
                 )
@@ -73,7 +73,7 @@ def models(folder: Path, details: bool = False) -> str:
             "Model": model.description,
             "Flax, ms": _ms(sides[0]["ms"]),
             "`jax_ops`, ms": _ms(sides[1]["ms"]),
-            "Speed-up": f"{model.speedup:#.3g}x" + " (**losses differ**)" * (not model.agrees),
+            "Speed-up": cells.factor(model.speedup) + " (**losses differ**)" * (not model.agrees),
             "Compile, s": " → ".join("unknown" if s is None else f"{s:.0f}" for s in seconds),
         }
         if details:

@@ -95,7 +95,7 @@ def _folded(rows: Sequence[Row], which: str) -> str:
     if not speedups:
         return "no peer"
     tally = ", ".join(f"{found[verdict]} {verdict}" for verdict in VERDICTS if found[verdict])
-    return f"{min(speedups):#.3g}x to {max(speedups):#.3g}x: {tally}"
+    return f"{cells.factor(min(speedups))} to {cells.factor(max(speedups))}: {tally}"
 
 
 def _summary_lines(rows: Sequence[Row]) -> Iterator[Line]:

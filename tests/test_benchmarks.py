@@ -19,6 +19,7 @@ from benchmarks import (
     boxes,
     cache,
     catalogue,
+    cells,
     conv,
     conv_peers,
     conv_report,
@@ -250,6 +251,11 @@ def test_only_better_times_are_noted(tmp_path):
     rows = made_up("a", jnp=3), made_up("b", jnp=2), made_up("c", reference=1, jnp=2)
     text = report.notes(table_of(*rows), tmp_path)
     assert [row for row in "abc" if f"`{row}`" in text] == ["a", "c"]
+
+
+def test_a_factor_has_three_digits():
+    found = [cells.factor(times) for times in (0.98, 2, 36, 99.96, 110.2)]
+    assert found == ["0.980x", "2.00x", "36.0x", "100x", "110x"]
 
 
 def test_the_chart_marks_a_tie(tmp_path):

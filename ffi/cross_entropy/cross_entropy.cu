@@ -243,13 +243,6 @@ struct Program {
     auto& x = values[0];
     const unsigned label = static_cast<unsigned>(row.label) - fragment.first;
     const bool elsewhere = fragment.step == 1 && label >= N;
-    if (kGeneral && row.uniform && elsewhere) {
-#pragma unroll
-      for (Real& value : x) {
-        value = exp_for<T>(value - row.row_max, row.scalars.rate) * row.per_power - row.even;
-      }
-      return;
-    }
     if (row.no_gradient) {
       for (Real& value : x) value = 0;
       return;
@@ -258,13 +251,16 @@ struct Program {
       mask(row, fragment, x);
       apply_cap<T>(row.scalars.cap, x);
     }
+    const bool varies =
+        kGathers && (!p.labels || (p.class_weights.data && row.scalars.smoothing != 0));
+    const Real even = kGeneral && !varies ? row.even : 0;
     Real gradient[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      gradient[i] = exp_for<T>(x[i] - row.row_max, row.scalars.rate) * row.per_power;
+      gradient[i] = exp_for<T>(x[i] - row.row_max, row.scalars.rate) * row.per_power - even;
     }
     // Short rows put lanes on both sides of this test, so the exponentials come before it.
-    if (!kGeneral && row.uniform && elsewhere) {
+    if (row.uniform && elsewhere) {
       for (int i = 0; i < N; ++i) x[i] = gradient[i];
       return;
     }
@@ -274,19 +270,14 @@ struct Program {
         if (label == i * fragment.step) gradient[i] -= row.at_label;
       }
     }
-    if constexpr (kGeneral) {
-      if (kGathers && (!p.labels || (p.class_weights.data && row.scalars.smoothing != 0))) {
-        Real targets[N] = {}, weights[N];
-        if (!p.labels) given(row, fragment, targets);
-        class_weights(row, fragment, weights);
+    if (varies) {
+      Real targets[N] = {}, weights[N];
+      if (!p.labels) given(row, fragment, targets);
+      class_weights(row, fragment, weights);
 #pragma unroll
-        for (int i = 0; i < N; ++i)
-          gradient[i] -= row.per_given * targets[i] + row.even * weights[i];
-      } else {
-        for (Real& value : gradient) value -= row.even;
-      }
-      through_cap(row.scalars.cap, x, gradient);
+      for (int i = 0; i < N; ++i) gradient[i] -= row.per_given * targets[i] + row.even * weights[i];
     }
+    if constexpr (kGeneral) through_cap(row.scalars.cap, x, gradient);
 #pragma unroll
     for (int i = 0; i < N; ++i) x[i] = x[i] == kFiller ? 0 : gradient[i];
   }

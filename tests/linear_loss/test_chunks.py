@@ -132,6 +132,25 @@ def test_a_label_just_past_the_classes_is_bad(implementation, chunk_axis, ignore
     )
 
 
+@each_loss
+@pytest.mark.costly(1)
+def test_a_large_vocabulary_that_is_padded(implementation, loss):
+    """The 4104 classes are a multiple of 8, and are padded to 4224."""
+    op, arrays, expected = problem(loss, (6,), 4104, chunk_size=3, implementation=implementation)
+    got = jax.jit(with_gradients(functools.partial(op, num_classes=None)))(*arrays)
+    assert_close(got, expected(num_classes=None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("classes", [50257, 50264])
+def test_no_chunk_of_logits_is_padded(classes):
+    shapes = [((4096, 768), "bfloat16"), ((classes, 768), "bfloat16"), ((4096,), "int32")]
+    op = functools.partial(jax_ops.linear_cross_entropy, transpose_kernel=True, chunk_size=2048)
+    step = jax.jit(jax.grad(op, (0, 1))).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes))
+    padded = re.findall(r"\[(\d+,\d+)\]\S* pad\(", step.compile().as_text())
+    assert set(padded) == {"50304,768"}
+
+
 def test_statistics_and_a_masking_bias_by_classes(implementation):
     _, (_, hidden, kernel, labels, bias), _ = problem("rows")
     bias[8:16], hidden[0, 0], labels = -np.inf, 0, labels % 8

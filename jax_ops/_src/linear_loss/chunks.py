@@ -11,6 +11,18 @@ from jax_ops._src.core import sharding
 
 Named = dict[str, jax.Array]
 ALIGNMENT = 8  # Tensor cores want sizes that are multiples of this.
+# A product whose result is too small to fill the card has its sum split by XLA into as many as 16
+# aligned parts. Both factors are copied if that leaves a remainder.
+SMALL_RESULT, SPLIT_ALIGNMENT = 2**22, 16 * ALIGNMENT
+
+
+def added_classes(classes: Any, d_hidden_size: Any) -> int:
+    """How many more classes spare XLA a padded copy of each chunk's logits, and of the kernel."""
+    if not isinstance(classes, int):
+        return 0
+    splits = isinstance(d_hidden_size, int) and d_hidden_size < SMALL_RESULT
+    many = classes >= 32 * SPLIT_ALIGNMENT  # So the added ones cost at most 3%.
+    return -classes % (SPLIT_ALIGNMENT if splits and many else ALIGNMENT)
 
 
 def chunk_size(length: Any, most: int) -> Any:

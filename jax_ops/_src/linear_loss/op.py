@@ -144,13 +144,10 @@ class Linear(Source):
         dtypes = {name: self.gradient_dtype(name, own) for name in names}
         return self.products.gradients(cleaned, own.kernel, d_logits, dtypes)
 
-    def _aligned(self, loss: Loss, own: Operands) -> Operands:
-        """With masked classes added, up to a number that suits tensor cores.
-
-        XLA would pad the kernel and the logits for each chunk, or take a slower product.
-        """
+    def _aligned(self, loss: Loss, own: Operands, rows: Any) -> Operands:
+        """With masked classes added, up to a number that suits products on chunks of `rows`."""
         classes = self.classes(loss, own)
-        if not isinstance(classes, int) or not (extra := -classes % chunks.ALIGNMENT):
+        if not (extra := chunks.added_classes(classes, rows * own.hidden.shape[-1])):
             return own
         changes = {
             "limit": jnp.minimum(classes if own.limit is None else own.limit, jnp.int32(classes))
@@ -186,9 +183,9 @@ class Linear(Source):
         own = Operands(**{name: flat(name, array) for name, array in given.present.items()})
         cotangents = {name: flat(name, array) for name, array in cotangents.items()}
         classes = self.classes(loss, given)
-        own = own if self.by_classes else self._aligned(inner, own)
         length = classes if self.by_classes else rows
         size = chunks.chunk_size(length, self.chunk)
+        own = own if self.by_classes else self._aligned(inner, own, size)
 
         def axis_of(name: str) -> int | None:
             axes = self.axes(name, inner, own)

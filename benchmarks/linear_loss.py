@@ -53,6 +53,7 @@ def _workload(rows: int, depth: int, classes: int) -> Workload:
         },
         floor=(product_ms, 3 * product_ms),
         queue_seconds=QUEUE_SECONDS,
+        large=True,
     )
 
 
@@ -134,4 +135,5 @@ def _tied(name: str, loss: str, rows: int, depth: int, classes: int, cap: float 
         floor=(forward * product_ms, (forward + 2) * product_ms),
         composite=True,
         queue_seconds=QUEUE_SECONDS,
+        large=True,
     )

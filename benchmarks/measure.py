@@ -122,6 +122,8 @@ class Compiler(contextlib.ExitStack):
         super().__init__()
         self.jobs: dict[str, Future] = {}
         self.cores = threading.Semaphore(os.cpu_count() or 1)
+        # Side by side, large workloads run out of memory, and XLA fails or skips algorithms.
+        self.large_lane = self.lane()
 
     def lane(self) -> Callable[..., Future]:
         """Starts jobs that run in turn, so that they share XLA's choice for an equal product."""
@@ -167,7 +169,7 @@ class Trial:
             cotangent = jax.random.normal(jax.random.fold_in(key, 1), result.shape)
             return cotangent.astype(result.dtype), *workload.arrays(key)
 
-        self.start = compiler.lane()
+        self.start = compiler.large_lane if workload.large else compiler.lane()
         self.maker = self.start(arrays, key)
         self.programs: dict[tuple[str, str], Future] = {}
         # The library's two passes come first: later programs reuse the algorithms found for them.

@@ -46,6 +46,7 @@ class Workload:
       queue_seconds: The length of a timed queue of calls.
       autotuned: Whether compiling is mostly cuDNN's search for algorithms. A worker process does
         that, so the workload must pickle. Its contenders are compared by their time on the device.
+      large: Whether XLA's search for its products' algorithms takes much of the card's memory.
       floor: The least time that the card's nearest limit allows.
       target: The times to reach.
     """
@@ -59,6 +60,7 @@ class Workload:
     target: Target | None = None
     reference: str = REFERENCE
     autotuned: bool = False
+    large: bool = False
     tolerance: float = 1e-3
     inexact_peers: Mapping[str, float] = dataclasses.field(default_factory=dict)
     composite: bool = False

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import threading
 import types
 
 import jax
@@ -407,3 +408,17 @@ def test_the_pages_are_current():
     assert all(f"`{row}`" in report.headline(results.load()) for row in report.HEADLINE)
     stale = [page.name for page, text in pages.items() if page.read_text("utf-8") != text]
     assert not stale, "Run python -m benchmarks.report."
+
+
+def test_large_workloads_compile_one_at_a_time(monkeypatch):
+    threads, compile_ = set(), jax.stages.Lowered.compile
+
+    def spied(lowered):
+        threads.add(threading.current_thread())
+        return compile_(lowered)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", spied)
+    with measure.Compiler() as compiler:
+        for classes in (8, 16):
+            measure.Trial(linear_loss._workload(4, 8, classes), False, compiler)
+    assert len(threads) == 1

@@ -288,16 +288,38 @@ def test_the_default_takes_the_kernels_that_the_manual_lists(op, calls, as_if_bu
         (20001, "bfloat16", True),
         (20001, "float32", True),
         (20001, "float64", False),
-        (20002, "bfloat16", False),
+        (20002, "bfloat16", True),
+        (20002, "float32", False),
+        (20480, "bfloat16", False),
         (201, "bfloat16", False),
     ],
 )
-def test_the_default_takes_the_kernels_on_large_odd_sizes(
+def test_the_default_takes_the_kernels_where_a_thread_gets_few_bytes(
     op, usual, rows, dtype, slow, as_if_built
 ):
     with jax.enable_x64(dtype == "float64"):
         x = jax.ShapeDtypeStruct((rows, 89), dtype)
         assert len(kernel_calls(with_gradients(op), x, x)) == (2 if slow else usual)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "name", "kernels"),
+    [
+        ((8, 61, 61, 50), "bfloat16", "swish", 2),
+        ((1, 488, 61, 50), "float16", "swish", 2),
+        ((8, 62, 61, 50), "bfloat16", "swish", 1),  # An image is a multiple of 4.
+        ((256, 13, 13, 50), "bfloat16", "swish", 1),  # Every block is full.
+        ((8, 13, 13, 50), "bfloat16", "swish", 1),
+        ((8, 61, 61, 50), "float32", "swish", 1),
+        ((8, 61, 61, 50), "bfloat16", "leaky", 0),
+    ],
+)
+def test_the_default_takes_the_forward_kernel_where_the_loop_is_scalar(
+    shape, dtype, name, kernels, as_if_built
+):
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    op = with_gradients(lambda x: scale_bias_activation(x, x[0, 0, 0], None, name))
+    assert len(kernel_calls(op, x, x)) == kernels
 
 
 def test_the_identity_and_symbolic_sizes_stay_with_xla(as_if_built):

@@ -52,7 +52,7 @@ def activation(
       alpha: A Python number that replaces the 0.1 of leaky, or scales the negative side of elu.
         The other names refuse it.
       implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA fuses into its
-        neighbours, except on a large array of odd size, where XLA's loop is slow.
+        neighbours, except on the few large shapes where XLA's loop is slow, such as odd ones.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -134,7 +134,8 @@ def scale_bias_activation(
       alpha: As for `activation`.
       channel_axis: -1 or 1.
       implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA can fuse, except for
-        the backward pass of a curved activation, and for a large array of odd size.
+        the backward pass of a curved activation, and for the few large shapes where XLA's loop is
+        slow, such as odd ones.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops

@@ -1,6 +1,7 @@
 """The activations as ops: their options and axes, and where the default leaves them to XLA."""
 
 import dataclasses
+import math
 
 import jax
 
@@ -12,6 +13,7 @@ from jax_ops._src.core.op import Op, numbered
 
 MAX_CHANNELS = cuda.MAX_PERIOD
 LONG_LOOP = 2**20  # Elements. In a shorter loop a kernel saves less than its launch costs.
+LOOP_BLOCK = 512  # The elements of one block of XLA's loop: 4 for each of 128 threads.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +38,30 @@ class Normalization:
     darknet: bool
 
 
+def _is_long(x: jax.Array) -> bool:
+    """A symbolic size is not, so it stays with XLA, whose loop is fast on most sizes."""
+    return isinstance(x.size, int) and x.size >= LONG_LOOP
+
+
 def _loop_is_slow(x: jax.Array) -> bool:
     """Whether XLA's loop over `x` would run well below the speed of memory.
 
-    A thread of that loop takes 4, 2 or 1 elements: the most that divide their number. With one
-    element, it has too few bytes on their way, unless that is a float64. A symbolic size counts as
-    even, as most are.
+    A thread of that loop takes 4, 2 or 1 elements: the most that divide their number. With less
+    than 8 bytes, it has too few on their way.
     """
-    size = x.size
-    return isinstance(size, int) and size % 2 == 1 and size >= LONG_LOOP and x.dtype.itemsize < 8
+    return _is_long(x) and math.gcd(x.size, 4) * x.dtype.itemsize < 8
+
+
+def _loop_is_scalar(x: jax.Array) -> bool:
+    """Whether a thread of XLA's loop would check, index and load each of its elements by itself.
+
+    The loop checks its bounds on the first axis that is longer than 1, unless its blocks are all
+    full. It merges a thread's 4 elements only if they cannot straddle two items of that axis.
+    """
+    if not _is_long(x) or x.size % LOOP_BLOCK == 0:
+        return False
+    lengths = [length for length in x.shape if length > 1]
+    return len(lengths) > 1 and math.prod(lengths[1:]) % 4 != 0
 
 
 def elementwise(
@@ -78,6 +95,8 @@ def scale_bias(
     fused = implementation is None and not _loop_is_slow(data)
     if fused and options.name not in CURVED:
         implementation = "xla"
+    # A half type leaves no time for a scalar loop's index arithmetic beside an exponential.
+    fused = fused and not (data.dtype.itemsize == 2 and _loop_is_scalar(data))
     op = Op(
         name="scale_bias_activation",
         options=options,

@@ -1,4 +1,4 @@
-"""Each activation's value and slope. ffi/activations/formulas.cuh has the same in CUDA.
+"""Each activation's value and slope. ffi/activations/formulas.cuh has them in CUDA.
 
 None takes more than one exponential and one division, and XLA removes whichever of the two results
 is not used. Comparisons are written so that NaN reaches the value. Each side of a `where` is
@@ -37,6 +37,10 @@ SLOPE = (
     *(0.036893684, -0.35330468, 0.665078),
 )
 ROOT = 0.7517915246935644
+# In half types, XLA's loop has no time for so many terms. These are in 1 / (a + 4), for a up to 14.
+# The tail is e * SHORT_TAIL, and the slope e * SHORT_SLOPE * (ROOT - a), within a relative 2**-14.
+SHORT_TAIL = 254.73066, -31.614904, 12.847614, 1.1289717, 0.41457345, -0.00019952548
+SHORT_SLOPE = 44.011364, -7.2828654, 2.4463722, 0.21233463, 0.40094201
 
 
 class Point(NamedTuple):
@@ -158,12 +162,15 @@ class _Formulas(NamedTuple):
             slope = gate + near * density * (1 / math.sqrt(2 * math.pi))
             return Point(jnp.where(x > 40, x, near * gate), slope)
         a = jnp.minimum(abs(x), 16 + self.variant)
-        if self.itemsize == 4:
-            z, lost = _gaussian_argument(a)
-            scaled, _, unit = self.power(z)
-            scaled += scaled * lost
-        else:
-            scaled, _, unit = self.power(a * a / -2)
+        if self.itemsize == 2:
+            (scaled, _, unit), w = self.power(a * a / -2), 1 / (a + 4)
+            tail = _polynomial([unit * c for c in SHORT_TAIL], w)
+            slope = (ROOT - a) * _polynomial([unit * c for c in SHORT_SLOPE], w) * scaled
+            upper = Point(x * (1 - scaled * tail), 1 - slope)
+            return _pick(x < 0, Point(-(a * scaled) * tail, slope), upper)
+        z, lost = _gaussian_argument(a)
+        scaled, _, unit = self.power(z)
+        scaled += scaled * lost
         inverse = 1 / (a + 2)
         w = a * inverse
         tail, slope = _polynomial(TAIL, w) * scaled, _polynomial(SLOPE, w) * scaled

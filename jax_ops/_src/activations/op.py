@@ -91,12 +91,13 @@ def scale_bias(
     assert options.axis is not None
     real, axes = checks.compute_dtype(x, *parameters), numbered("axis", x.ndim)
     data = x if checks.compute_dtype(x) == real else x.astype(real)
-    # XLA fuses the forward pass into its neighbours. It loses the backward one, except for lines.
-    fused = implementation is None and not _loop_is_slow(data)
-    if fused and options.name not in CURVED:
-        implementation = "xla"
+    curved = options.name in CURVED
     # A half type leaves no time for a scalar loop's index arithmetic beside an exponential.
-    fused = fused and not (data.dtype.itemsize == 2 and _loop_is_scalar(data))
+    slow = _loop_is_slow(data) or (curved and data.dtype.itemsize == 2 and _loop_is_scalar(data))
+    # XLA fuses the forward pass into its neighbours. It loses the backward one, except for lines.
+    fused = implementation is None and not slow
+    if fused and not curved:
+        implementation = "xla"
     op = Op(
         name="scale_bias_activation",
         options=options,

@@ -306,12 +306,12 @@ def test_the_default_takes_the_kernels_where_a_thread_gets_few_bytes(
     ("shape", "dtype", "name", "kernels"),
     [
         ((8, 61, 61, 50), "bfloat16", "swish", 2),
+        ((8, 61, 61, 50), "bfloat16", "leaky", 2),
         ((1, 488, 61, 50), "float16", "swish", 2),
         ((8, 62, 61, 50), "bfloat16", "swish", 1),  # An image is a multiple of 4.
         ((256, 13, 13, 50), "bfloat16", "swish", 1),  # Every block is full.
         ((8, 13, 13, 50), "bfloat16", "swish", 1),
         ((8, 61, 61, 50), "float32", "swish", 1),
-        ((8, 61, 61, 50), "bfloat16", "leaky", 0),
     ],
 )
 def test_the_default_takes_the_forward_kernel_where_the_loop_is_scalar(
@@ -320,6 +320,33 @@ def test_the_default_takes_the_forward_kernel_where_the_loop_is_scalar(
     x = jax.ShapeDtypeStruct(shape, dtype)
     op = with_gradients(lambda x: scale_bias_activation(x, x[0, 0, 0], None, name))
     assert len(kernel_calls(op, x, x)) == kernels
+
+
+@pytest.mark.parametrize(
+    ("op", "usual"),
+    [
+        (lambda x: activation(x, "mish"), 0),
+        (lambda x: gated_activation((x, x), "swish"), 0),
+        (lambda x: scale_bias_activation(x, x[0], None, "leaky"), 0),
+        (lambda x: scale_bias_activation(x, x[0], None, "mish"), 1),
+    ],
+)
+@pytest.mark.parametrize(
+    ("before", "fuses"),
+    [
+        (lambda x: 2 * x + 1, True),
+        (lambda x: (x.astype("float32") + 1).astype(x.dtype), True),
+        (lambda x: x @ x[:89], True),
+        (lambda x: x.reshape(89, -1).T, False),
+        (jax.lax.optimization_barrier, False),
+    ],
+)
+def test_the_default_shares_a_slow_loop_with_what_makes_its_input(
+    op, usual, before, fuses, as_if_built
+):
+    x = jax.ShapeDtypeStruct((20001, 89), "bfloat16")
+    calls = kernel_calls(with_gradients(lambda x: op(before(x))), x, x)
+    assert len(calls) == (usual if fuses else 2)
 
 
 def test_the_identity_and_symbolic_sizes_stay_with_xla(as_if_built):

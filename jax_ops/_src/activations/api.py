@@ -52,7 +52,8 @@ def activation(
       alpha: A Python number that replaces the 0.1 of leaky, or scales the negative side of elu.
         The other names refuse it.
       implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA fuses into its
-        neighbours, except on the few large shapes where XLA's loop is slow, such as odd ones.
+        neighbours. It takes the kernels if nothing before it can fuse and XLA's loop is slow on
+        the shape, as on a large odd one.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -134,8 +135,7 @@ def scale_bias_activation(
       alpha: As for `activation`.
       channel_axis: -1 or 1.
       implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA can fuse, except for
-        the backward pass of a curved activation, and for the few large shapes where XLA's loop is
-        slow, such as odd ones.
+        the backward pass of a curved activation, and where `activation` takes the kernels.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops

@@ -7,7 +7,7 @@ import jax
 
 from jax_ops._src.activations import cuda, reference
 from jax_ops._src.activations.formulas import CURVED
-from jax_ops._src.core import checks, dispatch, sharding
+from jax_ops._src.core import checks, dispatch, sharding, tracers
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.op import Op, numbered
 
@@ -38,18 +38,18 @@ class Normalization:
     darknet: bool
 
 
-def _is_long(x: jax.Array) -> bool:
-    """A symbolic size is not, so it stays with XLA, whose loop is fast on most sizes."""
-    return isinstance(x.size, int) and x.size >= LONG_LOOP
-
-
 def _loop_is_slow(x: jax.Array) -> bool:
     """Whether XLA's loop over `x` would run well below the speed of memory.
 
-    A thread of that loop takes 4, 2 or 1 elements: the most that divide their number. With less
-    than 8 bytes, it has too few on their way.
+    A symbolic size counts as fast, as most sizes are.
     """
-    return _is_long(x) and math.gcd(x.size, 4) * x.dtype.itemsize < 8
+    if not isinstance(x.size, int) or x.size < LONG_LOOP:
+        return False
+    # A thread takes 4, 2 or 1 elements: the most that divide their number. With less than 8 bytes,
+    # it has too few on their way.
+    narrow = math.gcd(x.size, 4) * x.dtype.itemsize < 8
+    # Only a half type leaves no time for the index arithmetic of single elements.
+    return narrow or (x.dtype.itemsize == 2 and _loop_is_scalar(x))
 
 
 def _loop_is_scalar(x: jax.Array) -> bool:
@@ -58,10 +58,13 @@ def _loop_is_scalar(x: jax.Array) -> bool:
     The loop checks its bounds on the first axis that is longer than 1, unless its blocks are all
     full. It merges a thread's 4 elements only if they cannot straddle two items of that axis.
     """
-    if not _is_long(x) or x.size % LOOP_BLOCK == 0:
-        return False
     lengths = [length for length in x.shape if length > 1]
-    return len(lengths) > 1 and math.prod(lengths[1:]) % 4 != 0
+    return x.size % LOOP_BLOCK != 0 and len(lengths) > 1 and math.prod(lengths[1:]) % 4 != 0
+
+
+def _kernel_saves_a_loop(*args: jax.Array) -> bool:
+    """Whether it takes the place of a slow loop. One that makes its input would run anyway."""
+    return _loop_is_slow(args[0]) and not any(map(tracers.can_fuse, args))
 
 
 def elementwise(
@@ -69,7 +72,8 @@ def elementwise(
 ) -> jax.Array:
     axes = numbered("axis", args[0].ndim)
     identity = options.name == "linear" and len(args) == 1
-    if options.axis is None and implementation is None and (identity or not _loop_is_slow(args[0])):
+    fused = options.axis is None and (identity or not _kernel_saves_a_loop(*args))
+    if implementation is None and fused:
         implementation = "xla"  # XLA fuses it into its neighbours, which no kernel can beat.
     op = Op(
         name=name,
@@ -91,12 +95,9 @@ def scale_bias(
     assert options.axis is not None
     real, axes = checks.compute_dtype(x, *parameters), numbered("axis", x.ndim)
     data = x if checks.compute_dtype(x) == real else x.astype(real)
-    curved = options.name in CURVED
-    # A half type leaves no time for a scalar loop's index arithmetic beside an exponential.
-    slow = _loop_is_slow(data) or (curved and data.dtype.itemsize == 2 and _loop_is_scalar(data))
     # XLA fuses the forward pass into its neighbours. It loses the backward one, except for lines.
-    fused = implementation is None and not slow
-    if fused and not curved:
+    fused = implementation is None and not _kernel_saves_a_loop(data)
+    if fused and options.name not in CURVED:
         implementation = "xla"
     op = Op(
         name="scale_bias_activation",

@@ -1,4 +1,4 @@
-"""What a traced value shows of its origin. This decides only speed and memory, never a result.
+"""What a traced value shows of its origin. This chooses among forms that agree up to rounding.
 
 JAX offers no public view of the program that it is tracing, so these read tracers' attributes.
 """
@@ -20,6 +20,8 @@ _VIEWS = {
     "squeeze",
     "transpose",
 }
+# XLA fuses none of these into what reads their result.
+_WALLS = {"cond", "ffi_call", "optimization_barrier", "pallas_call", "scan", "while"}
 
 
 def _origin(value: Any) -> Any:
@@ -42,6 +44,12 @@ def _origin(value: Any) -> Any:
 def is_temporary(array: Any) -> bool:
     """Whether the program being traced computes `array`, so that XLA owns its buffer."""
     return getattr(_origin(array), "parent", None) is not None
+
+
+def can_fuse(array: Any) -> bool:
+    """Whether the program being traced computes `array` in a step that XLA may fuse."""
+    step = getattr(_origin(array), "parent", None)
+    return step is not None and step.primitive.name not in _WALLS
 
 
 def differs_from_one(scalar: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -82,6 +83,9 @@ def later() -> Iterator[Workload]:
     yield _scale_bias("act/scale-bias-leaky-odd", "leaky", ODD_SHAPE, -1, None)
     for dtype in TARGETS:
         row = _activation("leaky", ODD_SHAPE, dtype, None)
+        yield dataclasses.replace(row, name=f"{row.name}-odd")
+    for name, fused in itertools.product(("leaky", "mish"), (False, True)):
+        row = _block(name, fused, ODD_SHAPE)
         yield dataclasses.replace(row, name=f"{row.name}-odd")
 
 
@@ -175,7 +179,7 @@ def _scale_bias(
     )
 
 
-def _block(name: str, fused: bool) -> Workload:
+def _block(name: str, fused: bool, shape: tuple[int, ...] = SHAPE) -> Workload:
     """Convolution, batch norm, activation and a residual sum. If `fused`, we do the norm's map."""
 
     def block(tail: Callable, x: jax.Array, kernel: jax.Array, *affine: jax.Array) -> jax.Array:
@@ -196,14 +200,14 @@ def _block(name: str, fused: bool) -> Workload:
             )
         return block(lambda *a: jax_ops.activation(normalized(*a), name, **options), *arrays)
 
-    channels, values = SHAPE[-1], math.prod(SHAPE)
+    channels, values = shape[-1], math.prod(shape)
     product = 2 * values * 9 * channels / BF16_FLOPS_PER_MS
     once = 2 * values / COPY_BYTES_PER_MS
     return _workload(
         f"act/block-{'scale-bias-' * fused}{name}",
         ", 3 x 3 convolution",
         [
-            (SHAPE, "bfloat16", 1),
+            (shape, "bfloat16", 1),
             ((3, 3, channels, channels), "bfloat16", 0.04),
             *[((channels,), "float32", 1)] * 2,
         ],

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jax_ops
 from jax_ops import activation, activations, gated_activation, scale_bias_activation
+from jax_ops._src.activations.formulas import CURVED
 from tests import expect
 from tests.conftest import CUDA
 from tests.helpers import assert_close, assert_equal, kernel_calls, normal, with_gradients
@@ -134,6 +135,16 @@ def test_scale_bias(implementation, name, dtype, pixels, channels, axis):
     options = {"name": name, "channel_axis": axis}
     op = functools.partial(scale_bias_activation, implementation=implementation, **options)
     check(op, functools.partial(expect.scale_bias, **options), x, scale, bias)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", CURVED)
+def test_float32_parameters_get_float32_gradients_from_a_half_type(implementation, name, dtype):
+    """With one pixel, no sum hides the error of a slope."""
+    x = np.linspace(-8, 8, 513).astype(dtype)[None]
+    scale, bias = np.ones(513, "float32"), np.zeros(513, "float32")
+    op = functools.partial(scale_bias_activation, name=name, implementation=implementation)
+    check(op, functools.partial(expect.scale_bias, name=name), x, scale, bias)
 
 
 def test_parameter_gradients_that_cancel_to_nothing(implementation):

@@ -23,6 +23,7 @@ ALIASES = {"silu": "swish", "sigmoid": "logistic", "revleaky": "leaky"}
 ALPHAS = {"leaky": 0.1, "elu": 1.0}  # Those that take an alpha, and its default.
 # Those whose slope takes an exponential.
 CURVED = ("logistic", "loggy", "tanh", "elu", "selu", "gelu", "swish", "mish", "gelu_exact")
+COARSE = ("gelu_exact",)  # Those whose slope for a half type is far less accurate than float32.
 FAR = 800  # From minus this on, the exponential is 0 in every dtype.
 GELU = 2 * 0.797885, 2 * 0.035677
 # For `gelu_exact` in float32: minimax polynomials in w = a / (a + 2) for a = |x| up to 15, from the

@@ -23,28 +23,33 @@ SHRINK = 2.0**-32  # Keeps the sum of any finite row finite.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _apply(options: Activation, dtype: str, x: jax.Array) -> jax.Array:
-    return formulas.value(options.name, options.alpha, dtype, x)
+def _apply(options: Activation, dtypes: tuple[str, str], x: jax.Array) -> jax.Array:
+    """`dtypes` are those whose accuracy the value and the slope need."""
+    return formulas.value(options.name, options.alpha, dtypes[0], x)
 
 
 @_apply.defjvp
-def _apply_jvp(options: Activation, dtype: str, args: Arrays, tangents: Arrays) -> tuple:
-    slope = formulas.slope(options.name, options.alpha, dtype, *args)
-    return _apply(options, dtype, *args), slope * tangents[0]
+def _apply_jvp(
+    options: Activation, dtypes: tuple[str, str], args: Arrays, tangents: Arrays
+) -> tuple:
+    slope = formulas.slope(options.name, options.alpha, dtypes[1], *args)
+    return _apply(options, dtypes, *args), slope * tangents[0]
 
 
 def elementwise(options: Activation, a: jax.Array, b: jax.Array | None = None) -> Arrays:
     if options.axis is not None:
         a, b = jnp.split(a, 2, options.axis)
     real = checks.compute_dtype(a)
-    y = _apply(options, a.dtype.name, a.astype(real))
+    y = _apply(options, (a.dtype.name, a.dtype.name), a.astype(real))
     return ((y if b is None else y * b.astype(real)).astype(a.dtype),)
 
 
 def scale_bias(options: Activation, x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
     others = [axis for axis in range(x.ndim) if axis != options.axis]
     z = x.astype(scale.dtype) * jnp.expand_dims(scale, others) + jnp.expand_dims(bias, others)
-    return (_apply(options, x.dtype.name, z).astype(x.dtype),)
+    # The parameters' gradients are not rounded to a half type, so a coarse slope would show.
+    slope = z.dtype if options.name in formulas.COARSE else x.dtype
+    return (_apply(options, (x.dtype.name, slope.name), z).astype(x.dtype),)
 
 
 def _relu_shares(options: Normalization, x: jax.Array) -> jax.Array:

@@ -67,8 +67,8 @@ def linear_cross_entropy(
         None.
       chunk_size: The most rows, or classes, whose logits exist at once. By default a chunk takes
         256 MiB, or half that by classes, but it has at least `D` clipped to between 1024 and 4096.
-      chunk_axis: `"rows"` is the faster. `"classes"` takes one more product, and keeps a float32
-        copy of the gradient of `hidden` in place of one of the kernel's.
+      chunk_axis: `"rows"` is usually the faster. `"classes"` takes one more product, and keeps a
+        float32 copy of the gradient of `hidden` in place of one of the kernel's.
       axis: Must name the last axis, where a product has its classes.
 
     Example:

@@ -284,15 +284,22 @@ def test_the_default_takes_the_kernels_that_the_manual_lists(op, calls, as_if_bu
     assert len(kernel_calls(with_gradients(op), jax.eval_shape(op, x), x)) == calls
 
 
-@pytest.mark.parametrize(
+# Each with the number of kernels that it runs on a fast shape.
+fusible_ops = pytest.mark.parametrize(
     ("op", "usual"),
     [
         (lambda x: activation(x, "relu"), 0),
+        (lambda x: activation(x, "mish"), 0),
         (lambda x: gated_activation((x, x), "linear"), 0),
+        (lambda x: gated_activation((x, x), "swish"), 0),
         (lambda x: scale_bias_activation(x, x[0], None, "leaky"), 0),
         (lambda x: scale_bias_activation(x, x[0], None, "swish"), 1),
+        (lambda x: scale_bias_activation(x, x[0], None, "mish"), 1),
     ],
 )
+
+
+@fusible_ops
 @pytest.mark.parametrize(
     ("rows", "dtype", "slow"),
     [
@@ -333,15 +340,7 @@ def test_the_default_takes_the_forward_kernel_where_the_loop_is_scalar(
     assert len(kernel_calls(op, x, x)) == kernels
 
 
-@pytest.mark.parametrize(
-    ("op", "usual"),
-    [
-        (lambda x: activation(x, "mish"), 0),
-        (lambda x: gated_activation((x, x), "swish"), 0),
-        (lambda x: scale_bias_activation(x, x[0], None, "leaky"), 0),
-        (lambda x: scale_bias_activation(x, x[0], None, "mish"), 1),
-    ],
-)
+@fusible_ops
 @pytest.mark.parametrize(
     ("before", "fuses"),
     [

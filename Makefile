@@ -7,10 +7,13 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 # CUDA 13 needs driver 580.
 JAX := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo 'jax[cuda13]' || echo 'jax[cuda12]'),jax)
 KERNELS := $(shell find ffi jax_ops/include -type f)
-NATIVE := $(KERNELS) $(shell find tests examples -name "*.cc" -o -name "*.cu" -o -name "*.h" | grep -v /build/)
+NATIVE := $(filter-out %.txt,$(KERNELS)) \
+          $(shell find tests examples -name "*.cc" -o -name "*.cu" -o -name "*.h" | grep -v /build/)
 # Without a driver nothing could run the kernels, which take minutes to build.
 JAX_OPS_CUDA ?= $(if $(DRIVER)$(CUDAARCHS),AUTO,OFF)
 WHEEL_ARCHITECTURES := 75-real;80-real;90-real;100-real;120
+# Python 3.11 needs a wheel of its own. That of 3.12 also serves every later one.
+WHEEL_PYTHONS ?= python3.11 python3.12
 PIP := $(BIN)/pip --disable-pip-version-check
 # The install writes no bytecode, since most modules are never imported. If an import may not write
 # it either, every process compiles JAX's source anew.
@@ -31,7 +34,7 @@ bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: install
-	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks report
 	$(BIN)/python -m mkdocs build --strict
 
 lint: install
@@ -44,23 +47,28 @@ format: install
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-install: $(VENV)/installed-$(JAX_OPS_CUDA)
+# The name holds the settings, so that a change of one builds again.
+INSTALLED := $(VENV)/installed-$(firstword \
+  $(shell echo '$(JAX_OPS_CUDA) $(CUDAARCHS) / $(sort $(JAX_OPS_OPS))' | cksum))
+install: $(INSTALLED)
 
-# The name holds the setting, so that a change of it builds again. pip shows the compiler's progress
-# only with --verbose.
-$(VENV)/installed-$(JAX_OPS_CUDA): pyproject.toml CMakeLists.txt \
-                                   $(wildcard build_backend/*.py) $(KERNELS) | $(BIN)/pip
+# pip shows the compiler's progress only with --verbose.
+$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard build_backend/*.py) $(KERNELS) | $(BIN)/pip
 	rm -f $(VENV)/installed*
 	JAX_OPS_CUDA=$(JAX_OPS_CUDA) $(PIP) install --verbose --no-compile --editable '.[dev]' '$(JAX)'
 	touch $@
 
+# The wheels share a build folder, so that the kernels are compiled once.
 wheel: | $(BIN)/pip
-	$(PIP) install --quiet auditwheel build patchelf
+	$(PIP) install --quiet auditwheel patchelf
 	rm -rf build/wheel dist/*.whl
-	JAX_OPS_CUDA=ON CUDAARCHS='$(WHEEL_ARCHITECTURES)' \
-	  $(BIN)/python -m build --wheel --outdir build/wheel -Cbuild-dir=build/wheel/cmake
+	for python in $(WHEEL_PYTHONS); do \
+	  JAX_OPS_CUDA=ON JAX_OPS_OPS= CUDAARCHS='$(WHEEL_ARCHITECTURES)' \
+	    $(PIP) --python "$$(command -v $$python || echo $$python)" wheel --verbose --no-deps \
+	    --wheel-dir build/wheel -Cbuild-dir=build/wheel/cmake . || exit; \
+	done
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
-	$(BIN)/auditwheel show dist/*.whl
+	for wheel in dist/*.whl; do $(BIN)/auditwheel show $$wheel || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

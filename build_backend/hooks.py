@@ -50,6 +50,7 @@ def _configure(settings: Settings) -> Settings:
         **(settings or {}),
         "cmake.define.CMAKE_CUDA_COMPILER": ";".join(chosen.nvcc),
         "cmake.define.JAX_OPS_ARCHITECTURES": ";".join(chosen.architectures),
+        "cmake.define.JAX_OPS_OPS": request.ops,  # Even if empty, since CMake remembers the last.
     }
 
 

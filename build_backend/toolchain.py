@@ -39,6 +39,7 @@ class Request:
     compiler: Sequence[str]  # A command, or nothing.
     flags: Sequence[str]
     targets: Sequence[str]  # Entries of CMake's CUDA_ARCHITECTURES.
+    ops: str = ""  # The folders of ffi/ to build, or nothing for all. CMake checks them.
 
     @classmethod
     def read(cls, defines: Mapping[str, str]) -> "Request":
@@ -67,7 +68,8 @@ class Request:
                 f"such as 80-real;90 of architectures from {OLDEST_CARD} up"
             )
         command = [compiler] if shutil.which(compiler) else shlex.split(compiler)
-        return cls("AUTO" if mode == "AUTO" else "ON", command, flags, targets)
+        ops = setting("JAX_OPS_OPS", "JAX_OPS_OPS")
+        return cls("AUTO" if mode == "AUTO" else "ON", command, flags, targets, ops)
 
     @property
     def explicit(self) -> bool:

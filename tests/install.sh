@@ -3,8 +3,8 @@
 #
 #   tests/install.sh OLDEST_PYTHON NEWEST_PYTHON
 #
-# The first gets the oldest supported JAX, and the second the newest. It builds the kernels three
-# times, once in a mount namespace that hides every nvcc. It needs Linux, g++ and unshare.
+# The first is 3.11 and gets the oldest supported JAX, the second the newest. It builds the kernels
+# three times, once in a mount namespace that hides every nvcc. It needs Linux, g++ and unshare.
 set -euo pipefail
 [ $# -eq 2 ] || { sed -n '2,7s/^# \?//p' "$0"; exit 2; }
 repository=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
@@ -13,7 +13,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone --quiet "$repository" source
 cp source/examples/digits.py .
-unset JAX_OPS_CUDA CUDAARCHS
+unset JAX_OPS_CUDA JAX_OPS_OPS CUDAARCHS
 
 declare -A python=([oldest]=$1 [newest]=$2) jax=([oldest]='jax==0.10.2' [newest]=jax)
 install=(env/bin/pip install --quiet --disable-pip-version-check --no-cache-dir --no-compile)
@@ -57,8 +57,11 @@ git=git+file://localhost$repository  # Older pips need the host.
 check newest 'none: .*JAX_OPS_CUDA was OFF' "$git" env JAX_OPS_CUDA=OFF
 check oldest '[0-9].* \(CUDA 13' "$git" without_nvcc
 
-make -C source wheel PYTHON="${python[oldest]}"
-check newest '75-real 80-real 90-real 100-real 120 ' "file://$(echo "$work"/source/dist/*manylinux*.whl)"
+make -C source wheel PYTHON="${python[oldest]}" WHEEL_PYTHONS="${python[oldest]} ${python[newest]}"
+portable='75-real 80-real 90-real 100-real 120 '
+check oldest "$portable" "file://$(echo "$work"/source/dist/*-cp311-manylinux*.whl)"
+check newest "$portable" "file://$(echo "$work"/source/dist/*-abi3-manylinux*.whl)"
 
+source/.venv/bin/pip install --quiet --disable-pip-version-check build
 source/.venv/bin/python -m build --sdist --outdir . source
 check newest '80-real ' "file://$(echo "$work"/*.tar.gz)" env CUDAARCHS=80-real

@@ -1,6 +1,8 @@
 // Darknet's activations: the problems and their launchers.
 #pragma once
 
+#include <string_view>
+
 #include "common/tiling.h"
 #include "jax_ops/errors.h"
 #include "jax_ops/floats.h"
@@ -21,6 +23,14 @@ namespace jax_ops::activations {
 #define JAX_OPS_LISTED(name) name,
 enum class Name { JAX_OPS_EACH_ACTIVATION(JAX_OPS_LISTED) };
 #undef JAX_OPS_LISTED
+
+inline Name parse_name(std::string_view text) {
+#define JAX_OPS_MATCH(name) \
+  if (text == #name) return Name::name;
+  JAX_OPS_EACH_ACTIVATION(JAX_OPS_MATCH)
+#undef JAX_OPS_MATCH
+  throw std::invalid_argument("unknown activation");
+}
 
 // f(a), or with `b` f(a) * b. Given a cotangent, it makes the gradients that are not null instead.
 // The result and its cotangent are dense. In the other arrays, a gap follows each run of values.

@@ -85,7 +85,8 @@ __global__ void __launch_bounds__(kThreads,
     kernel(const __grid_constant__ Elementwise<T> p, const __grid_constant__ Radix runs) {
   const Share<T, kPacks<kGated, kBackward>> share(p, runs);
   constexpr int N = share.kValues;
-  Compute<T> a[N], b[N], g[N];
+  using Real = Compute<T>;
+  Real a[N], b[N], g[N];
   share.template load<kGated>(p.a, a);
   if (kGated) share.template load<true>(p.b, b);
   if (kBackward) share.template load<false>(p.cotangent, g);
@@ -93,7 +94,8 @@ __global__ void __launch_bounds__(kThreads,
   evaluate<T>(p.name, a, points, {p.alpha, p.alpha});
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    a[i] = (kBackward ? points[i].slope * g[i] : points[i].value) * (kGated ? b[i] : 1);
+    const Real gate = kGated ? b[i] : 1;
+    a[i] = kBackward ? pull_back(p.name, points[i].slope, g[i] * gate) : points[i].value * gate;
     if (kGated && kBackward) b[i] = points[i].value * g[i];
   }
   share.template store<kGated && kBackward>(kBackward ? p.d_a : p.result, a);

@@ -1,7 +1,8 @@
 // Each activation's value and slope. jax_ops/_src/activations/formulas.py has the same in `jnp`.
 //
 // None takes more than one exponential and one reciprocal, which keeps half types bound by memory.
-// Comparisons are written so that NaN reaches the value.
+// Comparisons are written so that NaN reaches the value. A piecewise linear function has a finite
+// slope there, which is that of `jax.nn` if it has the function.
 #pragma once
 
 #include "activations/activations.h"
@@ -22,9 +23,9 @@ class Formulas {
   };
 
   JAX_OPS_FORMULA Point linear(Real x) { return {x, 1}; }
-  JAX_OPS_FORMULA Point relu(Real x) { return x <= 0 ? Point{0, 0} : Point{x, 1}; }
-  JAX_OPS_FORMULA Point relu6(Real x) { return clipped(x, 0, 6); }
-  JAX_OPS_FORMULA Point hardtan(Real x) { return clipped(x, -1, 1); }
+  JAX_OPS_FORMULA Point relu(Real x) { return {x <= 0 ? 0 : x, Real(x > 0)}; }
+  JAX_OPS_FORMULA Point relu6(Real x) { return {clamp(x, 0, 6), Real(x > 0 && x < 6)}; }
+  JAX_OPS_FORMULA Point hardtan(Real x) { return {clamp(x, -1, 1), Real(!(fabs(x) >= 1))}; }
   JAX_OPS_FORMULA Point leaky(Real x, Real alpha) { return bent(x, alpha, 1); }
   JAX_OPS_FORMULA Point relie(Real x) { return bent(x, 0.01, 1); }
   JAX_OPS_FORMULA Point ramp(Real x) { return bent(x, 0.1, 1.1); }
@@ -163,10 +164,6 @@ class Formulas {
     return {slope * x, slope};
   }
 
-  JAX_OPS_FORMULA Point clipped(Real x, Real low, Real high) {
-    return x <= low ? Point{low, 0} : x >= high ? Point{high, 0} : Point{x, 1};
-  }
-
   JAX_OPS_FORMULA Point exponential_unit(Real x, Real below, Real above) {
     const Power p(x);
     const Real m = below * exp_minus_1(x), slope = p.scaled * (below * p.unit);
@@ -218,17 +215,15 @@ struct Alphas {
   Real leaky = 0.1, elu = 1;
 };
 
-// One branch serves all N values, so a kernel holds every activation at almost no cost.
-template <typename T, int N>
-__device__ __forceinline__ void evaluate(Name name, const Compute<T> (&x)[N],
-                                         typename Formulas<T>::Point (&points)[N],
-                                         Alphas<Compute<T>> alphas = {}) {
-#define JAX_OPS_CASE(name, ...)                                                               \
-  case Name::name:                                                                            \
-    _Pragma("unroll") for (int i = 0; i < N; ++i) points[i] = Formulas<T>::name(__VA_ARGS__); \
-    break;
-#define JAX_OPS_WITHOUT_ALPHA(name) JAX_OPS_CASE(name, x[i])
-#define JAX_OPS_WITH_ALPHA(name) JAX_OPS_CASE(name, x[i], alphas.name)
+// Calls `visit(name, formula)`, where `formula(x)` gives a `Point`. Inside, the name is a constant.
+// One branch can thus serve many values, so a kernel holds every activation at almost no cost.
+template <typename T, typename Visit>
+__device__ __forceinline__ void with_formula(Name name, Alphas<Compute<T>> alphas, Visit visit) {
+#define JAX_OPS_CASE(name, ...) \
+  case Name::name:              \
+    return visit(Name::name, [&](Compute<T> x) { return Formulas<T>::name(__VA_ARGS__); });
+#define JAX_OPS_WITHOUT_ALPHA(name) JAX_OPS_CASE(name, x)
+#define JAX_OPS_WITH_ALPHA(name) JAX_OPS_CASE(name, x, alphas.name)
   switch (name) {
     default:
       JAX_OPS_EACH_WITHOUT_ALPHA(JAX_OPS_WITHOUT_ALPHA)
@@ -237,8 +232,24 @@ __device__ __forceinline__ void evaluate(Name name, const Compute<T> (&x)[N],
 #undef JAX_OPS_WITH_ALPHA
 #undef JAX_OPS_WITHOUT_ALPHA
 #undef JAX_OPS_CASE
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void evaluate(Name name, const Compute<T> (&x)[N],
+                                         typename Formulas<T>::Point (&points)[N],
+                                         Alphas<Compute<T>> alphas = {}) {
+  with_formula<T>(name, alphas, [&](Name, auto formula) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) points[i].slope = isnan(x[i]) ? x[i] : points[i].slope;
+    for (int i = 0; i < N; ++i) points[i] = formula(x[i]);
+  });
+}
+
+// The gradient of the input. A flat piece passes nothing back, not even a cotangent that is NaN.
+template <typename Real>
+__device__ __forceinline__ Real pull_back(Name name, Real slope, Real cotangent) {
+  const bool has_flat_piece =
+      name == Name::relu || name == Name::relu6 || name == Name::hardtan || name == Name::stair;
+  return has_flat_piece && slope == 0 ? 0 : slope * cotangent;
 }
 
 }  // namespace jax_ops::activations

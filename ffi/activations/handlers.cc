@@ -18,17 +18,9 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_ops::activations::Normalization,
 namespace jax_ops {
 namespace {
 
-using activations::Name;
 using activations::Normalization;
+using activations::parse_name;
 using activations::ScaleBiasTile;
-
-Name parse_name(std::string_view text) {
-#define JAX_OPS_MATCH(name) \
-  if (text == #name) return Name::name;
-  JAX_OPS_EACH_ACTIVATION(JAX_OPS_MATCH)
-#undef JAX_OPS_MATCH
-  throw std::invalid_argument("unknown activation");
-}
 
 // `a` is (runs, 1, length), or (runs, 2, length) if it holds `b` too. `first` is the result or the
 // gradient of `a`, and `second` the gradient of a separate `b`.

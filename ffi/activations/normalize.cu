@@ -45,9 +45,9 @@ struct ReluShares : Base {
       const Real x = values[0][i], g = values[kCount - 1][i];
       const Real y = (x <= 0 ? 0 : x) * row.share * row.factor;
       values[0][i] = kCount == 1       ? y
-                     : options.darknet ? (y <= 0 ? g : g * y)
-                     : x <= 0          ? 0
-                                       : (g - row.mean) * row.share * row.factor;
+                     : options.darknet ? (y > 0 ? g * y : g)
+                     : x > 0           ? (g - row.mean) * row.share * row.factor
+                                       : 0;
     }
   }
 };

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kMaxScaleBiasThreads, sizeof(T) == 8 ? 1
     evaluate<T>(p.name, z, points, {p.alpha, p.alpha});
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Real d_z = points[i].slope * g[i];
+      const Real d_z = pull_back(p.name, points[i].slope, g[i]);
       z[i] = kBackward ? d_z * scale[i] : points[i].value;
       g[i] = d_z;
     }

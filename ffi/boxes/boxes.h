@@ -6,16 +6,21 @@
 
 namespace jax_ops::boxes {
 
-constexpr int kMaxBoxes = 1 << 30;
+// Bytes for a launcher's own records. jax_ops/_src/boxes/cuda.py decides how many.
+struct Scratch {
+  void* data;
+  size_t bytes;
 
-// Bounds on the scratch space, which jax_ops/_src/boxes/cuda.py provides.
-constexpr int kSortBytesPerBox = 32;
-constexpr int kBytesPerGroup = 2304;  // Of 32 kept boxes.
+  void* take(size_t needed) const {
+    require(needed <= bytes, "the scratch buffer is too small");
+    return data;
+  }
+};
 
 // Writes each image's boxes to `order` by falling score, with the lower index first in a tie. One
 // whose score is -inf is written as -1. No score is NaN. Both arrays are (images, boxes).
 template <typename Score>
-void sort(const Score* scores, int64_t images, int boxes, void* scratch, int* order,
+void sort(const Score* scores, int64_t images, int boxes, Scratch scratch, int* order,
           cudaStream_t stream);
 
 template <typename Real>
@@ -27,14 +32,14 @@ struct Problem {
   const int* classes;      // (images, boxes, class_words)
   const Real* thresholds;  // (images)
   int* order;              // From `sort`. It is overwritten.
-  void* scratch;           // `groups()` for each image, and then as much as one more for each.
-  int* indices;            // (images, max_output)
+  void* scratch;  // `suppress` sets it: `groups()` for each image, and then the progress of each.
+  int* indices;   // (images, max_output)
 
   JAX_OPS_INLINE int most_kept() const { return boxes < max_output ? boxes : max_output; }
   JAX_OPS_INLINE int64_t groups() const { return ceil_div(most_kept(), kWarp); }
 };
 
 template <typename Real>
-void suppress(const Problem<Real>& problem, cudaStream_t stream);
+void suppress(Problem<Real> problem, Scratch scratch, cudaStream_t stream);
 
 }  // namespace jax_ops::boxes

@@ -71,10 +71,11 @@ __global__ void merge_runs(const Entry<Score>* runs, int64_t images, int boxes, 
 }  // namespace
 
 template <typename Score>
-void sort(const Score* scores, int64_t images, int boxes, void* scratch, int* order,
+void sort(const Score* scores, int64_t images, int boxes, Scratch scratch, int* order,
           cudaStream_t stream) {
-  static_assert(2 * sizeof(Entry<Score>) <= kSortBytesPerBox);
-  auto *runs = static_cast<Entry<Score>*>(scratch), *longer = runs + images * boxes;
+  require(boxes <= INT_MAX - kRun, "too many boxes");  // A run may end past the last one.
+  auto* runs = static_cast<Entry<Score>*>(scratch.take(2 * images * boxes * sizeof(Entry<Score>)));
+  auto* longer = runs + images * boxes;
   launch(sort_runs<Score>, images * ceil_div(boxes, kRun), kThreads, 0, stream, scores, boxes,
          runs);
   int64_t length = kRun;
@@ -85,7 +86,7 @@ void sort(const Score* scores, int64_t images, int boxes, void* scratch, int* or
   } while ((length *= kMergedRuns) < boxes);
 }
 
-template void sort(const float*, int64_t, int, void*, int*, cudaStream_t);
-template void sort(const double*, int64_t, int, void*, int*, cudaStream_t);
+template void sort(const float*, int64_t, int, Scratch, int*, cudaStream_t);
+template void sort(const double*, int64_t, int, Scratch, int*, cudaStream_t);
 
 }  // namespace jax_ops::boxes

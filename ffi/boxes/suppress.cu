@@ -210,8 +210,9 @@ __global__ void __launch_bounds__(kDropWarps* kWarp)
 }  // namespace
 
 template <typename Real>
-void suppress(const Problem<Real>& p, cudaStream_t stream) {
-  static_assert(sizeof(Group<Real>) <= kBytesPerGroup && sizeof(Progress<Real>) <= kBytesPerGroup);
+void suppress(Problem<Real> p, Scratch scratch, cudaStream_t stream) {
+  require(p.boxes <= INT_MAX - kMaxThreads<Real>, "too many boxes");  // A tile may end past them.
+  p.scratch = scratch.take(p.images * (p.groups() * sizeof(Group<Real>) + sizeof(Progress<Real>)));
   static_assert(sizeof(Shared<Real>) + kMaxThreads<Real> / kWarp * sizeof(Group<Real>) <= 64 << 10);
   const int warps = std::min<int64_t>(ceil_div(p.boxes, kWarp), kMaxThreads<Real> / kWarp);
   const size_t bytes = sizeof(Shared<Real>) + warps * sizeof(Group<Real>);
@@ -221,13 +222,13 @@ void suppress(const Problem<Real>& p, cudaStream_t stream) {
   for (Stage stage{0, staged ? kFirstStage : p.boxes};;) {
     launch(keep_kernel<Real>, p.images, warps * kWarp, bytes, stream, p, stage);
     if (stage.end == p.boxes) return;
-    stage = {stage.end, std::min(2 * stage.end, p.boxes)};
+    stage = {stage.end, stage.end + std::min(stage.end, p.boxes - stage.end)};
     launch(drop_kernel<Real>, p.images * ceil_div(stage.end - stage.begin, kWarp),
            kDropWarps * kWarp, 0, stream, p, stage);
   }
 }
 
-template void suppress(const Problem<float>&, cudaStream_t);
-template void suppress(const Problem<double>&, cudaStream_t);
+template void suppress(Problem<float>, Scratch, cudaStream_t);
+template void suppress(Problem<double>, Scratch, cudaStream_t);
 
 }  // namespace jax_ops::boxes

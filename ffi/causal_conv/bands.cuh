@@ -6,6 +6,7 @@
 #pragma once
 
 #include "causal_conv/causal_conv.h"
+#include "common/parts.cuh"
 #include "common/shared.cuh"
 #include "jax_ops/launch.cuh"
 
@@ -38,6 +39,11 @@ bool is_packed(const Problem<T>& p, int values) {
          aligned_to(values * sizeof(T), p.x, p.state, p.y, p.next_state, p.cotangent,
                     p.d_next_state, p.d_x, p.d_state);
 }
+
+struct Span {
+  int begin, end;
+  __device__ __forceinline__ bool holds(int t) const { return begin <= t && t < end; }
+};
 
 // The part of a band that lies in one row: its steps from `begin` up to `end`. The steps of the
 // state have negative numbers.
@@ -87,6 +93,16 @@ struct Run {
     while (seen < most && !starts_sequence(t - seen)) ++seen;
     return seen;
   }
+
+  // The steps that the next state ends with. There are none if the call has no such state, or if
+  // the row's length is out of range.
+  __device__ __forceinline__ Span kept() const {
+    if (!p.next_state && !p.d_next_state) return {0, 0};
+    const int length = p.lengths ? __ldg(p.lengths + row) : p.steps;
+    // A run that ends before the window of that state has nothing to do with it.
+    if (length < 0 || length > p.steps || end + p.taps - 1 < length) return {0, 0};
+    return {length ? length - min(reach(length - 1) + 1, p.taps - 1) : oldest(), length};
+  }
 };
 
 // A block's place in the grid.
@@ -120,44 +136,32 @@ struct Place {
   }
 };
 
-constexpr int kSumWarps = 16;
-
 // Scratch space starts with the bands' partial sums, as (vmap_size, bands, taps + 1, channels). The
-// last row is for the bias. Each warp adds up every `kSumWarps`th band of 32 of these values.
+// last row is for the bias.
 template <typename Real>
-__global__ void __launch_bounds__(kSumWarps* kWarp)
-    sum_bands(const Real* sums, int64_t bands, int64_t kernel_size, int channels, Real* d_kernel,
-              Real* d_bias) {
-  const int64_t size = kernel_size + channels;
-  unsigned vmap_index = blockIdx.x;
-  const int warp = threadIdx.x / kWarp;
-  const int64_t at =
-      int64_t{take_digit(vmap_index, ceil_div(size, kWarp))} * kWarp + threadIdx.x % kWarp;
-  Real total = 0;
-#pragma unroll 4
-  for (int64_t band = warp; band < bands && at < size; band += kSumWarps) {
-    total += sums[(vmap_index * bands + band) * size + at];
+struct BandSums {
+  const Real* sums;
+  int64_t bands, kernel_size, channels;
+  Real *d_kernel, *d_bias;
+
+  JAX_OPS_INLINE int64_t size() const { return kernel_size + channels; }
+
+  __device__ Summands<Real, Real> operator()(int64_t element) const {
+    const int64_t at = take_digit(element, size()), vmap_index = element;
+    const Real* first = sums + vmap_index * bands * size() + at;
+    if (at < kernel_size)
+      return {first, d_kernel ? d_kernel + vmap_index * kernel_size + at : nullptr};
+    return {first, d_bias ? d_bias + vmap_index * channels + at - kernel_size : nullptr};
   }
-  Real* totals = shared_memory<Real>() + threadIdx.x;
-  *totals = total;
-  __syncthreads();
-  if (warp > 0 || at >= size) return;
-  for (int other = 1; other < kSumWarps; ++other) total += totals[other * kWarp];
-  if (at < kernel_size) {
-    if (d_kernel) d_kernel[vmap_index * kernel_size + at] = total;
-  } else if (d_bias) {
-    d_bias[int64_t{vmap_index} * channels + at - kernel_size] = total;
-  }
-}
+};
 
 template <typename T>
 void launch_sum_bands(const Problem<T>& p, const Bands& bands, cudaStream_t stream) {
   if (!p.d_kernel && !p.d_bias) return;
-  constexpr int kThreads = kSumWarps * kWarp;
   const int64_t kernel_size = int64_t{p.taps} * p.channels;
-  launch(sum_bands<Compute<T>>, p.vmap_size * ceil_div(kernel_size + p.channels, kWarp), kThreads,
-         kThreads * sizeof(Compute<T>), stream, p.scratch, bands.count, kernel_size, p.channels,
-         p.d_kernel, p.d_bias);
+  const BandSums<Compute<T>> layout{p.scratch,  bands.count, kernel_size,
+                                    p.channels, p.d_kernel,  p.d_bias};
+  sum_parts<Compute<T>>(layout, p.vmap_size * layout.size(), bands.count, layout.size(), stream);
 }
 
 }  // namespace jax_ops::causal

@@ -26,6 +26,7 @@ struct Problem {
   T *y, *next_state;         // The second may be null.
 
   const T *cotangent, *d_next_state;  // The second may be null.
+  const int32_t* lengths;             // Null or (batch): after how many steps that state was taken.
   T *d_x, *d_state;
   Compute<T>*d_kernel, *d_bias;
 

@@ -6,14 +6,6 @@
 namespace jax_ops {
 namespace {
 
-activations::Name parse_activation(std::string_view text) {
-#define JAX_OPS_MATCH(name) \
-  if (text == #name) return activations::Name::name;
-  JAX_OPS_EACH_ACTIVATION(JAX_OPS_MATCH)
-#undef JAX_OPS_MATCH
-  throw std::invalid_argument("unknown activation");
-}
-
 // What both passes take. The last three buffers may be empty.
 struct Operands {
   Buffer x, kernel, bias, ids, state;
@@ -27,7 +19,7 @@ struct Operands {
   causal::Problem<T> problem(std::string_view activation) const {
     require(x.element_count() > 0 && taps > 0, "x or the kernel is empty");
     require(std::max({steps, channels, taps}) <= causal::kMaxSize, "an axis is too long");
-    causal::Problem<T> p{parse_activation(activation), vmap_size, batch};
+    causal::Problem<T> p{activations::parse_name(activation), vmap_size, batch};
     p.steps = steps, p.channels = channels, p.taps = taps;
     p.x = array<T>("x", x, x_shape);
     p.kernel = array<Compute<T>>("kernel", kernel, kernel_shape);
@@ -51,8 +43,8 @@ void forward(cudaStream_t stream, Buffer x, Buffer kernel, Buffer bias, Buffer i
 }
 
 void backward(cudaStream_t stream, Buffer x, Buffer kernel, Buffer bias, Buffer ids, Buffer state,
-              Buffer cotangent, Buffer d_next_state, Output d_x, Output d_kernel, Output d_bias,
-              Output d_state, Output space, std::string_view activation) {
+              Buffer lengths, Buffer cotangent, Buffer d_next_state, Output d_x, Output d_kernel,
+              Output d_bias, Output d_state, Output space, std::string_view activation) {
   const Operands in{x, kernel, bias, ids, state};
   dispatch_float(x, [&](auto zero) {
     using T = decltype(zero);
@@ -60,6 +52,7 @@ void backward(cudaStream_t stream, Buffer x, Buffer kernel, Buffer bias, Buffer 
     causal::Problem<T> p = in.problem<T>(activation);
     p.cotangent = array<T>("cotangent", cotangent, in.x_shape);
     p.d_next_state = optional<T>("the next state's cotangent", d_next_state, in.state_shape);
+    p.lengths = optional<int32_t>("lengths", lengths, {in.vmap_size, in.batch});
     p.d_x = optional<T>("the gradient of x", *d_x, in.x_shape);
     p.d_kernel = optional<Real>("the gradient of kernel", *d_kernel, in.kernel_shape);
     p.d_bias = optional<Real>("the gradient of bias", *d_bias, in.bias_shape);
@@ -81,7 +74,7 @@ JAX_OPS_HANDLER(causal_conv_forward, forward,
 
 JAX_OPS_HANDLER(causal_conv_backward, backward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-    .Arg<Buffer>().Arg<Buffer>()
+    .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
     .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>()
     .Attr<std::string_view>("formula"))
 // clang-format on

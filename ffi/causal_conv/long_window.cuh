@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kWarp, V * sizeof(Compute<T>) > 4 ? 12 : 20)
   const bool backward = p.cotangent, idle = first + lane * V >= pitch;
   const int channel = idle ? first : first + lane * V;
   const auto store = [&](auto* to, const Real(&values)[V]) {
-    const auto pack = narrow<std::decay_t<decltype(*to)>>(values);
+    const auto pack = narrowed<std::decay_t<decltype(*to)>>(values);
     if (!idle) *reinterpret_cast<std::decay_t<decltype(pack)>*>(to) = pack;
   };
 
@@ -120,9 +120,7 @@ __global__ void __launch_bounds__(kWarp, V * sizeof(Compute<T>) > 4 ? 12 : 20)
       s = max(s, oldest);
       return row_at(s < 0 ? state_origin : x_origin, s, pitch);
     };
-    // The oldest step that the next state holds, if it is wanted and this run gets that far.
-    const bool closing = stop == p.steps && (p.next_state || p.d_next_state);
-    const int kept = closing ? p.steps - min(run.reach(p.steps - 1) + 1, p.taps - 1) : stop;
+    const Span kept = run.kept();
     int next_start = stop;  // Of the first sequence that starts after the group.
 
 #pragma unroll 1
@@ -198,7 +196,7 @@ __global__ void __launch_bounds__(kWarp, V * sizeof(Compute<T>) > 4 ? 12 : 20)
         load(row_at(p.cotangent + origin, max(t + i, 0), pitch), window[i]);
 #pragma unroll
         for (int c = 0; c < V; ++c) {
-          window[i][c] *= slopes[c];
+          window[i][c] = activations::pull_back(p.activation, slopes[c], window[i][c]);
           if (run.begin <= t + i && t + i < run.end) d_bias[c] += window[i][c];
         }
         store(staged + i * kWidth, window[i]);
@@ -242,7 +240,8 @@ __global__ void __launch_bounds__(kWarp, V * sizeof(Compute<T>) > 4 ? 12 : 20)
       for (int i = kGroup - 1; i >= 0; --i) load(staged + i * kWidth, window[i]);
 #pragma unroll
       for (int i = kGroup - 1; i >= 0; --i) store(ring_row(t + i), window[i]);
-      if (p.d_x && run.begin <= t && t + kGroup <= min(run.end, kept)) {
+      const bool any_kept = t < kept.end && kept.begin < t + kGroup;
+      if (p.d_x && run.begin <= t && t + kGroup <= run.end && !any_kept) {
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) store(row_at(p.d_x + origin, t + i, pitch), d_x[i]);
         continue;
@@ -252,7 +251,7 @@ __global__ void __launch_bounds__(kWarp, V * sizeof(Compute<T>) > 4 ? 12 : 20)
 #pragma unroll 1
       for (int s = max(t, owned); s < min(t + kGroup, run.end); ++s) {
         Real values[V] = {};
-        if (s >= kept) load(row_at(p.d_next_state + state_end, s - p.steps, pitch), values);
+        if (kept.holds(s)) load(row_at(p.d_next_state + state_end, s - kept.end, pitch), values);
 #pragma unroll
         for (int c = 0; c < V; ++c) values[c] += staged[(s - t) * kWidth + c];
         if (T* to = run.gradient(s)) store(to + channel, values);
@@ -263,7 +262,7 @@ __global__ void __launch_bounds__(kWarp, V * sizeof(Compute<T>) > 4 ? 12 : 20)
 #pragma unroll 1
     for (int s = p.steps - (p.taps - 1); s < p.steps; ++s) {
       Real values[V] = {};
-      if (s >= kept) load(input(s), values);
+      if (kept.holds(s)) load(input(s), values);
       store(row_at(p.next_state + state_end, s - p.steps, pitch), values);
     }
   });

@@ -9,8 +9,8 @@
 // in its window, and the oldest of those is then complete.
 //
 // In half types the backward pass has little time for instructions. So its usual case, `swish` on
-// aligned arrays, has a *steady* loop for the steps away from any start or end, with the tests for
-// those compiled out.
+// aligned arrays, has a *steady* loop for the steps away from any start, end or state, with the
+// tests for those compiled out.
 #pragma once
 
 #include "activations/formulas.cuh"
@@ -93,6 +93,15 @@ __global__ void __launch_bounds__(kWarp, kShortWarps<T, kBackward>)
       if (lag < p.taps && s >= run.oldest()) strip.load(run.input(s) + channel, window[lag]);
     }
 
+    const Span kept = kBackward ? run.kept() : Span{0, 0};
+    const auto add_d_next_state = [&](int s, Real(&sums)[V]) {
+      if (!kept.holds(s)) return;
+      Real values[V];
+      strip.load(p.d_next_state + run.state_offset(s - kept.end) + channel, values);
+#pragma unroll
+      for (int i = 0; i < V; ++i) sums[i] += values[i];
+    };
+
     int t = run.begin, reach = run.reach(t) - 1, stage = 0, free_stage = kStages - 1;
     unsigned starts = 0;  // A bit for each of the coming steps that starts a sequence.
     const auto take_step = [&](auto is_steady) {
@@ -126,7 +135,10 @@ __global__ void __launch_bounds__(kWarp, kShortWarps<T, kBackward>)
       if constexpr (kBackward) {
         Real d_z[V], complete[V];
 #pragma unroll
-        for (int i = 0; i < V; ++i) d_z[i] = step[1][i] * points[i].slope;
+        for (int i = 0; i < V; ++i) {
+          const auto name = kSteady ? activations::Name::swish : p.activation;
+          d_z[i] = activations::pull_back(name, points[i].slope, step[1][i]);
+        }
         const bool summed = kSteady || t < run.end;  // Later steps belong to another band's sums.
         if (summed) {
 #pragma unroll
@@ -145,7 +157,9 @@ __global__ void __launch_bounds__(kWarp, kShortWarps<T, kBackward>)
                 lag <= seen.value ? fma(weights[lag][c], d_z[c], sum) : sum;
           }
         });
-        if (const int done = t - (K - 1); kSteady || done >= run.begin) {
+        const int done = t - (K - 1);
+        if (!kSteady) add_d_next_state(done, complete);
+        if (kSteady || done >= run.begin) {
           if (kSteady || p.d_x) lanes.store(p.d_x + at - int64_t{K - 1} * p.channels, complete);
         } else if (done >= owned && p.d_state) {
           lanes.store(p.d_state + run.state_offset(done) + channel, complete);
@@ -168,7 +182,8 @@ __global__ void __launch_bounds__(kWarp, kShortWarps<T, kBackward>)
         take_step(std::false_type{});
         if constexpr (kBackward && sizeof(T) == 2) {
           if (!usual || reach < K - 1 || t < run.begin + K - 1) continue;
-          const int steady_end = min(min(pause, run.end), starts ? t + __ffs(starts) - 1 : pause);
+          int steady_end = min(min(pause, run.end), starts ? t + __ffs(starts) - 1 : pause);
+          if (t - (K - 1) < kept.end) steady_end = min(steady_end, kept.begin + K - 1);
 #pragma unroll 1
           while (t < steady_end) take_step(std::true_type{});
         }
@@ -179,22 +194,20 @@ __global__ void __launch_bounds__(kWarp, kShortWarps<T, kBackward>)
     if (!kBackward && !(p.next_state && stop == p.steps)) return;
 #pragma unroll 1
     for (int lag = K - 1; lag > 0; --lag) {
-      const int s = stop - lag;
-      const bool in_state = stop == p.steps && lag < p.taps, seen = lag - 1 <= reach;
-      const int64_t kept = run.state_offset(-lag) + channel;
-      Real values[V] = {};
+      Real values[V];
       if constexpr (kBackward) {
-        if (in_state && seen && p.d_next_state) strip.load(p.d_next_state + kept, values);
+        const int s = stop - lag;
 #pragma unroll
-        for (int i = 0; i < V; ++i) values[i] += d_window[K - 1][i];
+        for (int i = 0; i < V; ++i) values[i] = d_window[K - 1][i];
+        add_d_next_state(s, values);
         if (owned <= s && s < run.end && run.gradient(s)) {
           strip.store(run.gradient(s) + channel, values);
         }
         age(d_window);
       } else {
 #pragma unroll
-        for (int i = 0; i < V; ++i) values[i] = seen ? window[K - 1][i] : 0;
-        if (in_state) strip.store(p.next_state + kept, values);
+        for (int i = 0; i < V; ++i) values[i] = lag - 1 <= reach ? window[K - 1][i] : 0;
+        if (lag < p.taps) strip.store(p.next_state + run.state_offset(-lag) + channel, values);
         age(window);
       }
     }

@@ -22,39 +22,6 @@ __device__ __forceinline__ void await_groups() {
 #endif
 }
 
-// Half types are converted in pairs, which takes fewer instructions.
-template <typename U, typename Real, int V>
-__device__ __forceinline__ void widen(Vector<U, V> pack, Real (&values)[V]) {
-#pragma unroll
-  for (int i = 0; i < V; ++i) {
-    if constexpr (std::is_same_v<U, __nv_bfloat16> && V > 1) {
-      const unsigned pair = bit_cast<Vector<unsigned, V / 2>>(pack).at[i / 2];
-      values[i] = __uint_as_float(i % 2 ? pair & 0xffff0000u : pair << 16);
-    } else {
-      values[i] = pack.at[i];
-    }
-  }
-}
-
-template <typename U, typename Real, int V>
-__device__ __forceinline__ Vector<U, V> narrow(const Real (&values)[V]) {
-  if constexpr (V == 1) {
-    return {U(values[0])};
-  } else if constexpr (sizeof(U) == 2) {
-    Vector<unsigned, V / 2> pairs;
-#pragma unroll
-    for (int i = 0; i < V / 2; ++i) {
-      const float low = values[2 * i], high = values[2 * i + 1];
-      pairs.at[i] = std::is_same_v<U, __half>
-                        ? bit_cast<unsigned>(__floats2half2_rn(low, high))
-                        : bit_cast<unsigned>(__floats2bfloat162_rn(low, high));
-    }
-    return bit_cast<Vector<U, V>>(pairs);
-  } else {
-    return bit_cast<Vector<U, V>>(values);
-  }
-}
-
 template <typename Real, int V>
 __device__ __forceinline__ void add_products(Real (&sums)[V], const Real (&a)[V],
                                              const Real (&b)[V]) {
@@ -97,7 +64,7 @@ struct Strip {
   template <typename U>
   __device__ __forceinline__ void store(U* to, const Real (&values)[V]) const {
     if (packed) {
-      const Vector<U, V> pack = narrow<U>(values);
+      const Vector<U, V> pack = narrowed<U>(values);
       if (left > 0) *reinterpret_cast<Vector<U, V>*>(to) = pack;
     } else if ((V - 1) * kWarp < left) {
 #pragma unroll

@@ -44,18 +44,28 @@ inline Rows parse_rows(const Shape& shape, int timeout, const Buffer& states) {
   return {shape[0], shape[1], shape[2], timeout, scratch<char>(states, bytes), bytes};
 }
 
+// The logits' gradient, or null. That of float32 logits may be bfloat16, which `rows` then notes.
+template <typename T>
+T* parse_gradient(const Buffer& gradient, const Shape& shape, Rows& rows) {
+  rows.narrows = std::is_same_v<T, float> && gradient.element_type() == ffi::BF16;
+  if (!rows.narrows) return optional<T>("gradient", gradient, shape);
+  return reinterpret_cast<T*>(optional<__nv_bfloat16>("gradient", gradient, shape));
+}
+
 template <>
 inline constexpr ffi::DataType kDataType<bool> = ffi::PRED;
 
-// From a buffer of shape (vmap_size or 1, values), or an empty one. T is made of those values.
+// From a buffer of shape (n, values), where n is 1, the vmap size or the number of rows, or an
+// empty one. T is made of those values.
 template <typename T, typename Value = T>
 PerVmapIndex<T> per_vmap_index(const char* name, const Buffer& buffer, const Rows& rows,
                                int64_t count = 1) {
   if (buffer.element_count() == 0) return {};
   const int64_t size = shape_of(buffer, 2)[0], values = count * sizeof(T) / sizeof(Value);
-  require(rows.outer % size == 0, "the rows do not split along the vmap axis");
+  const int64_t all = rows.outer * rows.inner;
+  require(all % size == 0, "the rows do not split along the vmap axis");
   const auto* data = reinterpret_cast<const T*>(array<Value>(name, buffer, {size, values}));
-  return {data, count, size > 1 ? rows.outer / size * rows.inner : 0};
+  return {data, count, size > 1 ? all / size : 0};
 }
 
 }  // namespace jax_ops

@@ -63,21 +63,45 @@ __device__ __forceinline__ Compute<T> exp_for(Compute<T> x, Compute<T> rate = 1)
   return sizeof(T) == 2 ? quick_exp(x, rate) : exp(x * rate);
 }
 
+// Converts stored values to the type of arithmetic. bfloat16 goes by whole words, since taking each
+// half out first would cost an instruction more.
+template <typename T, typename Real, int V>
+__device__ __forceinline__ void widen(Vector<T, V> stored, Real (&values)[V]) {
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    if constexpr (std::is_same_v<T, __nv_bfloat16> && V > 1) {
+      const unsigned pair = bit_cast<Vector<unsigned, V / 2>>(stored).at[i / 2];
+      values[i] = __uint_as_float(i % 2 ? pair & 0xffff0000u : pair << 16);
+    } else {
+      values[i] = stored.at[i];
+    }
+  }
+}
+
+// Rounds values to the type that stores them. One instruction rounds two to a half type.
+template <typename T, typename Real, int V>
+__device__ __forceinline__ Vector<T, V> narrowed(const Real (&values)[V]) {
+  if constexpr (sizeof(T) == 2 && V > 1) {
+    Vector<unsigned, V / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < V / 2; ++i) {
+      const float low = values[2 * i], high = values[2 * i + 1];
+      pairs.at[i] = std::is_same_v<T, __half>
+                        ? bit_cast<unsigned>(__floats2half2_rn(low, high))
+                        : bit_cast<unsigned>(__floats2bfloat162_rn(low, high));
+    }
+    return bit_cast<Vector<T, V>>(pairs);
+  } else {
+    Vector<T, V> stored;
+#pragma unroll
+    for (int i = 0; i < V; ++i) stored.at[i] = T(values[i]);
+    return stored;
+  }
+}
+
 template <typename T>
 __device__ __forceinline__ void unpack(uint4 bits, Compute<T> (&values)[kPack<T>]) {
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    const unsigned words[] = {bits.x, bits.y, bits.z, bits.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      values[2 * i] = __uint_as_float(words[i] << 16);
-      values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000u);
-    }
-  } else {
-    T stored[kPack<T>];
-    memcpy(stored, &bits, sizeof bits);
-#pragma unroll
-    for (int i = 0; i < kPack<T>; ++i) values[i] = stored[i];
-  }
+  widen(bit_cast<Vector<T, kPack<T>>>(bits), values);
 }
 
 template <typename T>
@@ -87,22 +111,7 @@ __device__ __forceinline__ void load_pack(const T* from, Compute<T> (&values)[kP
 
 template <typename T>
 __device__ __forceinline__ void store_pack(T* to, const Compute<T> (&values)[kPack<T>]) {
-  uint4 bits;
-  if constexpr (sizeof(T) == 2) {
-    std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162> pairs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (std::is_same_v<T, __half>) {
-        pairs[i] = __floats2half2_rn(values[2 * i], values[2 * i + 1]);
-      } else {
-        pairs[i] = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
-      }
-    }
-    memcpy(&bits, pairs, sizeof bits);
-  } else {
-    memcpy(&bits, values, sizeof bits);
-  }
-  *reinterpret_cast<uint4*>(to) = bits;
+  *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(narrowed<T>(values));
 }
 
 }  // namespace jax_ops

@@ -7,6 +7,7 @@
 //
 // A program has:
 //   T, kInputs, kFiller, input(slot), output()  The arrays. With no output, nothing is mapped.
+//   kNarrows                                    Whether it follows `Rows::narrows`.
 //   State                                       What a reduction yields. `State{}` is neutral.
 //   Row open(row, offset)                       Loads what it needs, and the `limit` of classes.
 //   pick(state, row, tile, row in tile)         Called once for each part of a row.
@@ -32,6 +33,7 @@ struct RowMap {
   using Real = Compute<T>;
   using Values = Real[kCount][kPack<T>];
   static constexpr int kInputs = kCount, kBlocks = 4;
+  static constexpr bool kNarrows = false;
 
   struct Row {
     static constexpr int limit = INT_MAX;
@@ -116,6 +118,15 @@ __device__ __forceinline__ void map(const Program& program, const Tile<T>& tile,
       [&](Fragment fragment, auto& values) { program.map(row, fragment, values); });
 }
 
+template <typename Program, typename T>
+__device__ __forceinline__ void flush(const Program& program, const Layout& l,
+                                      const Tile<T>& tile) {
+  if constexpr (Program::kNarrows && std::is_same_v<T, float>) {
+    if (l.narrows) return tile.flush_narrowed(reinterpret_cast<__nv_bfloat16*>(program.output()));
+  }
+  tile.flush(program.output());
+}
+
 template <typename Program>
 __global__ void __launch_bounds__(kMaxRowThreads, Program::kBlocks)
     whole_kernel(const __grid_constant__ Program program, const __grid_constant__ Layout l) {
@@ -131,7 +142,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, Program::kBlocks)
     program.close(row, reduce(program, l, tile, r, row), r < tile.rows && l.rank_in_row() == 0);
     if (program.output()) map(program, tile, r, row);
   }
-  if (program.output()) tile.flush(program.output());
+  if (program.output()) flush(program, l, tile);
 }
 
 // Split rows take one launch if their parts can wait for each other, and else one for each step.
@@ -223,7 +234,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, Program::kBlocks)
     return;
   }
   map(program, tile, r, row);
-  tile.flush(program.output());
+  flush(program, l, tile);
 }
 
 }  // namespace rows_detail

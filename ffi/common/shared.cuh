@@ -33,15 +33,20 @@ struct SharedPointer {
 };
 
 // Starts to copy one value of 4, 8 or 16 bytes. Unless `wanted`, it reads nothing and writes zeros.
-// Cards before Ampere have no such copy, and make a plain one.
-template <typename T>
+// Cards before Ampere have no such copy, and make a plain one. A copy of 16 bytes can draw the 256
+// around them into the L2 cache, which is a waste if no thread reads those soon.
+template <bool kDrawsNeighbours = true, typename T>
 __device__ __forceinline__ void copy_async(T* to, const T* from, bool wanted = true) {
 #if __CUDA_ARCH__ < 800
   *to = wanted ? *from : T{};
 #else
   const unsigned address = __cvta_generic_to_shared(to);
   const int bytes = wanted ? sizeof(T) : 0;
-  if constexpr (sizeof(T) == 16) {
+  if constexpr (sizeof(T) == 16 && !kDrawsNeighbours) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  } else if constexpr (sizeof(T) == 16) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
                  "r"(bytes)
                  : "memory");
@@ -57,6 +62,21 @@ __device__ __forceinline__ void copy_async(T* to, const T* from, bool wanted = t
 __device__ __forceinline__ void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// The copies that this thread has started since the last call, if any, form a batch.
+__device__ __forceinline__ void end_batch() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's batches but the latest `kPending`.
+template <int kPending>
+__device__ __forceinline__ void await_batches() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
 }
 

@@ -140,12 +140,27 @@ class Tile {
         [&](T* at, T* cell) {
           __stcs(reinterpret_cast<uint4*>(at), *reinterpret_cast<uint4*>(cell));
         },
-        [&](T* at, T* cell, int in_run) {
+        [&](T* at, T* cell, int in_run) { store_edge(at, cell, in_run); });
+  }
+
+  // The same, rounding float32 to bfloat16.
+  __device__ __forceinline__ void flush_narrowed(__nv_bfloat16* array) const {
+    using Narrow = __nv_bfloat16;
+    static_assert(std::is_same_v<T, float>);
+    __syncthreads();
+    const bool aligned = aligned_to(8, array);
+    for_each_pack(
+        array, cells(0),
+        [&](Narrow* at, T* cell) {
+          const auto wide = *reinterpret_cast<Vector<T, N>*>(cell);
+          Vector<Narrow, N> narrow;
 #pragma unroll
-          for (int i = 0; i < N; ++i) {
-            if (in_run + i >= 0 && in_run + i < length_) at[i] = cell[i];
-          }
-        });
+          for (int i = 0; i < N; ++i) narrow.at[i] = Narrow(wide.at[i]);
+          if (aligned) return __stcs(reinterpret_cast<uint2*>(at), bit_cast<uint2>(narrow));
+#pragma unroll
+          for (int i = 0; i < N; ++i) at[i] = narrow.at[i];
+        },
+        [&](Narrow* at, T* cell, int in_run) { store_edge(at, cell, in_run); });
   }
 
   // Where a row has its class 0 in the array.
@@ -226,6 +241,15 @@ class Tile {
   __device__ __forceinline__ int start(int row) const {
     const int slab = layout_->by_width.quotient(row);
     return shift() + slab * layout_->slab_pitch + (row - slab * layout_->width);
+  }
+
+  // Stores the part of a pack that lies within its run.
+  template <typename Stored>
+  __device__ __forceinline__ void store_edge(Stored* at, const T* cell, int in_run) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (in_run + i >= 0 && in_run + i < length_) at[i] = Stored(cell[i]);
+    }
   }
 
   template <bool kStore>

@@ -19,10 +19,12 @@ struct Rows {
   int timeout;    // Cycles that a part of a row waits for the others, before it does their work.
   void* scratch;  // Holds the states of split rows, and so bounds the number of their parts.
   int64_t scratch_bytes;
+  bool narrows = false;  // The output of a float32 program is an array of bfloat16.
 };
 
 // `count` values for all rows, or for those at each index of the vmap axis, which is the outermost
-// part of `outer`. It is null for an option that is not given.
+// part of `outer`. Each row may also be an index of its own. It is null for an option that is not
+// given.
 template <typename T>
 struct PerVmapIndex {
   const T* data;

@@ -8,17 +8,26 @@
 namespace jax_ops::conv {
 
 // The image is (images, *input, channels), the kernel (*size, channels / groups, outputs) and the
-// features (images, *output, outputs). Each has fewer than 2**31 elements.
+// features (images, *output, outputs). Each has fewer than 2**31 elements, except in mend.cu.
 //
 // A pass goes from a source to a target: from the image to the features, or if `transposed` back.
 struct Problem {
   Window window;
-  int images, channels, outputs, groups;
+  int64_t images;
+  int channels, outputs, groups;
   bool transposed;
+  // If pixels along x were folded into channels, the kernel has zeros that stand for no tap: so
+  // many first channels of its first tap along x, and so many last channels of its last.
+  int filler[2];
 
-  int source_channels() const { return transposed ? outputs : channels; }
-  int target_channels() const { return transposed ? channels : outputs; }
-  int kernel_size() const { return window.taps() * (channels / groups) * outputs; }
+  JAX_OPS_INLINE int source_channels() const { return transposed ? outputs : channels; }
+  JAX_OPS_INLINE int target_channels() const { return transposed ? channels : outputs; }
+  JAX_OPS_INLINE int64_t kernel_size() const {
+    return int64_t{window.taps()} * (channels / groups) * outputs;
+  }
+  int64_t source_size() const {
+    return images * (transposed ? window.output_plane() : window.input_plane()) * source_channels();
+  }
 
   bool strided() const {
     return window.stride[0] > 1 || window.stride[1] > 1 || window.stride[2] > 1;
@@ -56,24 +65,37 @@ struct Arrays {
 
   // How many partial sums of the gradient the scratch space has room for.
   int64_t capacity(const Problem& p) const {
-    const int64_t count = scratch_bytes / (int64_t{p.kernel_size()} * sizeof(Compute<T>));
+    const int64_t count = scratch_bytes / (p.kernel_size() * sizeof(Compute<T>));
     require(count > 0, "the scratch buffer is too small");
     return count;
   }
 };
 
-// For one channel in each group.
+// For one channel in each group, on tiles if it finds any that fit.
 template <typename T>
 void depthwise(const Problem& problem, const Arrays<T>& arrays, cudaStream_t stream);
 
-// The same for what depthwise.cu cannot cut into tiles.
+// The same without tiles.
 template <typename T>
-void depthwise_direct(const Problem& problem, const Arrays<T>& arrays, cudaStream_t stream);
+void depthwise_untiled(const Problem& problem, const Arrays<T>& arrays, cudaStream_t stream);
 
 // On tensor cores, for few channels in a group, on one side or both. Products take `bundle` groups
-// at once. Not for double.
+// at once, and a warp makes `columns` columns of the target at once. Not for double.
 template <typename T>
-void narrow(const Problem& problem, int bundle, const Arrays<T>& arrays, cudaStream_t stream);
+void narrow(const Problem& problem, int bundle, int columns, const Arrays<T>& arrays,
+            cudaStream_t stream);
+
+// Computes again those elements of the target that are not finite: see exact.cuh. The cause may lie
+// in the kernel, and if `by_source` also in the source. Scratch space can spare it reading the
+// target.
+template <typename T>
+void mend_target(const Problem& problem, bool by_source, const Arrays<T>& arrays,
+                 cudaStream_t stream);
+
+// The same for the gradient. The launchers above mend their targets, and leave this to their
+// caller.
+template <typename T>
+void mend_gradient(const Problem& problem, const Arrays<T>& arrays, cudaStream_t stream);
 
 // Adds up `parts` partial sums of the gradient in a fixed order, so that it is reproducible.
 template <typename T>

@@ -109,7 +109,7 @@ Choice plan_with(const Problem& problem, bool target, int64_t capacity, int lane
 template <typename T>
 Choice plan(const Problem& problem, bool target, int64_t capacity) {
   Choice best;
-  if (problem.outputs != problem.channels || !Tiling::suits(problem)) return best;
+  if (problem.outputs != problem.channels) return best;
   for (int along = 3; along > 0; --along) {
     if (along < 3 && problem.window.size[along - 1] <= problem.window.size[2]) continue;
     // Widths tend to be multiples of 7 or of 8. With 16 lanes a half type moves whole cache lines.
@@ -137,7 +137,7 @@ bool run_tiled(const Problem& problem, const Arrays<T>& arrays, cudaStream_t str
   const int aligned =
       std::min(alignment(arrays.source, p.channels), alignment(arrays.opposite, p.channels));
   launch(function, int64_t{p.slices} * p.run_blocks * p.parts, kSlideThreads, p.shared_bytes,
-         stream, p, arrays, aligned,
+         stream, p, problem, arrays, aligned,
          std::min<int>(alignment(arrays.target, p.channels) / sizeof(T), kLaneChannels));
   if (arrays.gradient) add_parts(problem, p.parts, arrays, stream);
   return true;
@@ -155,7 +155,7 @@ void depthwise(const Problem& problem, const Arrays<T>& arrays, cudaStream_t str
     }
     if (run_tiled(problem, arrays, stream)) return;
   }
-  depthwise_direct(problem, arrays, stream);
+  depthwise_untiled(problem, arrays, stream);
 }
 
 #define INSTANTIATE(T) template void depthwise(const Problem&, const Arrays<T>&, cudaStream_t);

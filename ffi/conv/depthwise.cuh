@@ -120,8 +120,8 @@ __device__ __forceinline__ void make_strip(const SlidePlan& p, const Frame& fram
 
 template <typename T, int L, int R>
 __global__ void __launch_bounds__(kSlideThreads, 2)
-    slide(const __grid_constant__ SlidePlan p, const __grid_constant__ Arrays<T> arrays,
-          int alignment, int piece) {
+    slide(const __grid_constant__ SlidePlan p, const __grid_constant__ Problem problem,
+          const __grid_constant__ Arrays<T> arrays, int alignment, int piece) {
   constexpr int kChannels = L * kLaneChannels, kPitch = kChannels * sizeof(T);
   constexpr int kWorkers = kSlideThreads / L;
   unsigned part = blockIdx.x;
@@ -160,6 +160,7 @@ __global__ void __launch_bounds__(kSlideThreads, 2)
 #pragma unroll
       for (int j = 0; j < kLongestRun; ++j) {
         if (j < run.count) weights[(1 + index * p.longest_run + j) * kChannels + channel] = taps[j];
+        if (!isfinite(float(taps[j]))) tour.spoiled() = true;  // It will meet the padding's zeros.
       }
     }
   };
@@ -214,6 +215,9 @@ __global__ void __launch_bounds__(kSlideThreads, 2)
             [&](int r, int j, const Lane& source) { add_product(sums[j], source, given[r]); });
       }
     });
+  }
+  if (makes_target) {
+    tour.mend(problem, arrays, {0, p.tiling.phases * kChannels, kChannels, first, count});
   }
   if (!arrays.gradient) return;
 

@@ -45,22 +45,19 @@ Plan with_best_chunks(Plan plan, Complete complete) {
     plan.units = units, plan.chunks = all / units, plan.pitch = odd_pitch(units);
     if (const double cost = complete(plan); cost < least) least = cost, best = plan;
   }
-  require(least < INFINITY, "no tile fits shared memory");
+  require(least < INFINITY, "no tile fits shared memory and the scratch buffer");
   return best;
 }
 
 template <typename T>
-TargetPlan plan_target(const Problem& problem, int bundle) {
+TargetPlan plan_target(const Problem& problem, int bundle, int columns, int64_t room) {
   TargetPlan plan{product_of(problem, bundle)};
-  const int columns = plan.tiling.phases * plan.target.per_bundle;
-  // Wide tiles load less for each product, but leave fewer warps to hide the stores behind.
-  const bool deep = plan.tiling.taps * ceil_div(plan.source.per_bundle, kPack<T>) >= 64;
-  plan.width =
-      std::min(1 << ceil_log2(ceil_div(columns, 8)), deep && ceil_div(columns, 32) != 3 ? 8 : 4);
-  plan.column_tiles = ceil_div(columns, 8 * plan.width);
+  plan.width = columns / 8;
+  plan.column_tiles = ceil_div(plan.tiling.phases * plan.target.per_bundle, columns);
   const int cores = multiprocessors(), limit = shared_limit();
   return with_best_chunks<T>(plan, [&](TargetPlan& p) {
     p.steps = ceil_div(p.tiling.taps * p.units, 2);
+    if (p.packed_words() > room) return double{INFINITY};
     const double step_cost = std::max(17 + 2.0 * p.width, 7.0 * p.width);
     const auto measure_with = [&](const Tiling& t, int stages) {
       const bool plenty = p.chunks == 1 && t.tiles * p.bundles >= 8 * cores;
@@ -98,11 +95,11 @@ TargetPlan plan_target(const Problem& problem, int bundle) {
 }
 
 template <typename T>
-void run_target(const Problem& problem, int bundle, const Arrays<T>& arrays, cudaStream_t stream) {
-  const TargetPlan& p =
-      remembered(problem, {bundle}, [&] { return plan_target<T>(problem, bundle); });
-  require(p.packed_words() <= std::min<int64_t>(arrays.scratch_bytes / 4, INT_MAX),
-          "the scratch buffer is too small");
+void run_target(const Problem& problem, int bundle, int columns, const Arrays<T>& arrays,
+                cudaStream_t stream) {
+  const int64_t room = std::min<int64_t>(arrays.scratch_bytes / 4, INT_MAX);  // In words.
+  const TargetPlan& p = remembered(problem, {bundle, columns, room},
+                                   [&] { return plan_target<T>(problem, bundle, columns, room); });
   int piece = 1;
   for (int n : {2, widest_piece(p.width)}) {
     const bool whole = p.target.per_bundle % n == 0 && p.target.channels % n == 0;
@@ -115,7 +112,7 @@ void run_target(const Problem& problem, int bundle, const Arrays<T>& arrays, cud
                         : p.width == 4 ? make_target<T, 4>
                                        : make_target<T, 8>;
   launch(function, int64_t{p.tile_parts} * p.bundles * p.column_blocks, kTargetWarps * kWarp,
-         p.shared_bytes, stream, p, arrays,
+         p.shared_bytes, stream, p, problem, arrays,
          alignment(arrays.source, p.source.channels, p.source.per_bundle), piece);
 }
 
@@ -179,23 +176,24 @@ void run_gradient(const Problem& problem, int bundle, const Arrays<T>& arrays,
 }  // namespace
 
 template <typename T>
-void narrow(const Problem& problem, int bundle, const Arrays<T>& arrays, cudaStream_t stream) {
+void narrow(const Problem& problem, int bundle, int columns, const Arrays<T>& arrays,
+            cudaStream_t stream) {
   require(0 < bundle && bundle <= problem.groups, "the bundle is out of range");
   if (arrays.target) {
-    require(Tiling::suits(problem), "the window is too large");
-    run_target(problem, bundle, arrays.for_target(), stream);
+    require(columns == 8 || columns == 16 || columns == 32 || columns == 64,
+            "no kernel makes so many columns");
+    run_target(problem, bundle, columns, arrays.for_target(), stream);
   }
   if (!arrays.gradient) return;
   // The source is read for every tap, so the thinner side takes that role, unless it needs phases.
   const bool transposed = !problem.strided() && problem.outputs < problem.channels;
   const bool reverse = transposed != problem.transposed;
   const Problem chosen = reverse ? problem.reversed() : problem;
-  require(Tiling::suits(chosen), "the window is too large");
   run_gradient(chosen, bundle, reverse ? arrays.reversed() : arrays.for_gradient(), stream);
 }
 
-template void narrow(const Problem&, int, const Arrays<float>&, cudaStream_t);
-template void narrow(const Problem&, int, const Arrays<__half>&, cudaStream_t);
-template void narrow(const Problem&, int, const Arrays<__nv_bfloat16>&, cudaStream_t);
+template void narrow(const Problem&, int, int, const Arrays<float>&, cudaStream_t);
+template void narrow(const Problem&, int, int, const Arrays<__half>&, cudaStream_t);
+template void narrow(const Problem&, int, int, const Arrays<__nv_bfloat16>&, cudaStream_t);
 
 }  // namespace jax_ops::conv

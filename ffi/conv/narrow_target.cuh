@@ -84,12 +84,24 @@ __device__ __forceinline__ void store_sums(const float4 (&sums)[4][N], const Pla
   }
 }
 
+// False if any of a lane's sums may need mending. A source that is not finite spoils its whole row,
+// and a weight its whole column, so one of each tells.
+template <int N>
+__device__ __forceinline__ bool are_finite(const float4 (&sums)[4][N]) {
+  float total = sums[0][0].y;
+#pragma unroll
+  for (int m = 0; m < 4; ++m) total += sums[m][0].x + sums[m][0].z;
+#pragma unroll
+  for (int n = 1; n < N; ++n) total += sums[0][n].x + sums[0][n].y;
+  return isfinite(total);
+}
+
 // A warp makes 64 positions by 8 N columns at a time. The packed kernel comes through the L1 cache,
 // which the warps share.
 template <typename T, int N>
 __global__ void __launch_bounds__(kTargetWarps* kWarp, target_blocks(N))
-    make_target(const __grid_constant__ TargetPlan p, const __grid_constant__ Arrays<T> arrays,
-                int alignment, int piece) {
+    make_target(const __grid_constant__ TargetPlan p, const __grid_constant__ Problem problem,
+                const __grid_constant__ Arrays<T> arrays, int alignment, int piece) {
   constexpr int kPair = N > 1 ? 2 : 1, kLoads = N / kPair;
   using Bs = Vector<uint2, kPair>;
   unsigned block = blockIdx.x;
@@ -170,6 +182,7 @@ __global__ void __launch_bounds__(kTargetWarps* kWarp, target_blocks(N))
           }
         }
         if (!last) continue;
+        if (!are_finite(sums)) tour.spoiled() = true;
         const Place* const rows = tour.places(kTarget) + first_row + lane / 4;
         const Frame frame = tour.frame(kTarget, round);
         if (N > 1 && piece > 2) {
@@ -199,6 +212,9 @@ __global__ void __launch_bounds__(kTargetWarps* kWarp, target_blocks(N))
     }
     round = next_round, chunk = next_chunk;
   }
+  tour.mend(problem, arrays,
+            {first_tile * 8 * N, own_tiles * 8 * N, p.target.per_bundle,
+             bundle * p.target.per_bundle, p.target.count(bundle)});
 }
 
 }  // namespace jax_ops::conv

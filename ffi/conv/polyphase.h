@@ -12,7 +12,7 @@
 
 #include "conv/conv.h"
 
-namespace jax_ops::conv::direct {
+namespace jax_ops::conv::untiled {
 
 // Tap `tap + j * tap_step` reads the source at `source + j * source_step`, for `j < count`.
 struct Taps {
@@ -169,4 +169,4 @@ struct Pass {
   }
 };
 
-}  // namespace jax_ops::conv::direct
+}  // namespace jax_ops::conv::untiled

@@ -6,6 +6,7 @@
 
 #include "common/floats.cuh"
 #include "common/shared.cuh"
+#include "conv/exact.cuh"
 #include "conv/tiling.h"
 #include "jax_ops/launch.cuh"
 
@@ -87,15 +88,44 @@ __device__ __forceinline__ void load_tile(char* tile, const Place* places, int p
   }
 }
 
+// A block's part of each of its target's positions. Column `phase * per_phase + c` is the channel
+// `first_channel + c` of that phase, if `c < channels`.
+struct Columns {
+  int first, count, per_phase, first_channel, channels;
+};
+
+// Mends what this block has stored. It is not inlined, to keep it out of the callers' registers.
+template <typename T>
+__device__ __noinline__ void mend_tiles(const Tiling& tiling, const Problem& problem,
+                                        const Arrays<T>& arrays, int first, int step,
+                                        Columns columns) {
+#pragma unroll 1
+  for (int64_t tile = first; tile < tiling.tiles; tile += step) {
+    const Frame frame = tiling.frame(kTarget, tile);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < tiling.positions * columns.count; i += blockDim.x) {
+      int position = i, phase = columns.first + take_digit(position, columns.count);
+      const int channel = take_digit(phase, columns.per_phase);
+      if (phase >= tiling.phases || channel >= columns.channels) continue;
+      const Place place = tiling.place_of_position(position) + tiling.place_of_phase(phase);
+      const unsigned index = frame.offset + place.offset + columns.first_channel + channel;
+      if (frame.holds(place) && !isfinite(float(arrays.target[index]))) {
+        arrays.target[index] = T(exact_target(problem, arrays, index));
+      }
+    }
+  }
+}
+
 // A block's tables, at the start of shared memory. In round i it takes tile `first + i * step`.
 struct Tour {
   static constexpr int kAhead = 16;  // The frames of so many rounds are worked out together.
+  static constexpr int kSlots = 4 * kAhead + 1;  // For the frames, and one for `spoiled`.
 
   const Tiling& tiling;
   int first, step, rounds;
 
   static JAX_OPS_INLINE int bytes(int pixels, int positions) {
-    return 4 * kAhead * sizeof(Frame) + (pixels + positions + 1) / 2 * 2 * sizeof(Place);
+    return kSlots * sizeof(Frame) + (pixels + positions + 1) / 2 * 2 * sizeof(Place);
   }
 
   // With the target's places of so many positions. The tables hold after the next barrier.
@@ -104,6 +134,7 @@ struct Tour {
         first(first),
         step(step),
         rounds((int(tiling.tiles) - 1 - first) / step + 1) {
+    if (threadIdx.x == 0) spoiled() = false;
 #pragma unroll 1
     for (int i = blockDim.x - 1 - threadIdx.x; i < tiling.pixels + positions; i += blockDim.x) {
       places(kSource)[i] = i < tiling.pixels ? tiling.place_of_pixel(i)
@@ -112,12 +143,25 @@ struct Tour {
   }
 
   __device__ __forceinline__ Place* places(Role role) const {
-    return reinterpret_cast<Place*>(shared_memory<Frame>() + 4 * kAhead) +
+    return reinterpret_cast<Place*>(shared_memory<Frame>() + kSlots) +
            (role == kTarget ? tiling.pixels : 0);
   }
 
   __device__ __forceinline__ Frame& frame(Role role, int round) const {
     return shared_memory<Frame>()[unsigned(round) % (2 * kAhead) * 2 + role];
+  }
+
+  // Any thread sets this if the block's targets may need mending.
+  __device__ __forceinline__ bool& spoiled() const {
+    return *reinterpret_cast<bool*>(shared_memory<Frame>() + kSlots - 1);
+  }
+
+  // To be called by the whole block, after its last round.
+  template <typename T>
+  __device__ __forceinline__ void mend(const Problem& problem, const Arrays<T>& arrays,
+                                       Columns columns) const {
+    __syncthreads();
+    if (spoiled()) mend_tiles(tiling, problem, arrays, first, step, columns);
   }
 
   // To be called before a barrier in each round from -1 on. The frames of this round and the next

@@ -9,6 +9,7 @@
 // - With a stride, the tile's sources are stored as several *runs* of every stride-th pixel.
 //
 // So in shared memory, the source of a position and a tap lies at the sum of an offset for each.
+// `has_tiles` in jax_ops/_src/conv/kernels.py decides which windows come here.
 #pragma once
 
 #include <algorithm>
@@ -100,15 +101,6 @@ struct Tiling {
   int positions, pixels;  // Of one tile: its positions, and its sources.
   int64_t tiles;
   bool addressable;  // Tiles and coordinates fit their 32 bits.
-
-  // Whether the rewrites apply, and the least tile fits any card.
-  static bool suits(const Problem& p) {
-    const Window& w = p.window;
-    for (int a = 0; a < 3; ++a) {
-      if (w.stride[a] > 64 || (w.stride[a] > 1 && w.size[a] > 1 && w.dilation[a] > 1)) return false;
-    }
-    return w.taps() <= 512;
-  }
 
   Tiling() = default;
   explicit Tiling(const Problem& p) {
@@ -281,6 +273,7 @@ struct Tiling {
     const Window& w = p.window;
     const int stride = w.stride[a], low = w.low[a];
     x.size = w.size[a], x.gap = x.size > 1 ? w.dilation[a] : 1;
+    require(stride == 1 || x.gap == 1, "tiles cannot have a stride and a dilation on one axis");
     if (p.transposed) {
       x.taps = ceil_div(x.size, stride), x.first_tap = (x.taps - 1) * stride, x.tap_step = -stride;
       x.line[kSource] = {w.output[a], 1, (x.taps - 1) * x.gap - low / stride};

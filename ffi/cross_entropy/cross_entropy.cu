@@ -87,6 +87,7 @@ struct Program {
   static constexpr bool kGeneral = kLevel != kPlain, kGathers = kLevel == kArrays;
   static constexpr int N = kPack<T>, kInputs = 1, kBlocks = sizeof(T) == 8 ? 2 : kGeneral ? 3 : 4;
   static constexpr Real kFiller = -kInfinity<Real>;
+  static constexpr bool kNarrows = true;
 
   struct Row {
     int64_t index, offset;

@@ -13,7 +13,7 @@ void run(cudaStream_t stream, Buffer logits, Buffer labels, Buffer weights, Buff
          int timeout, int64_t ignore_index, bool smooths, bool tempers, bool caps, bool shard) {
   const Shape shape = shape_of(logits, 3), each = {shape[0], shape[2]};
   if (logits.element_count() == 0) return;
-  const Rows rows = parse_rows(shape, timeout, *states);
+  Rows rows = parse_rows(shape, timeout, *states);
   dispatch_float(logits, [&](auto zero) {
     using T = decltype(zero);
     using Real = Compute<T>;
@@ -44,7 +44,7 @@ void run(cudaStream_t stream, Buffer logits, Buffer labels, Buffer weights, Buff
       p.target_sum = array<Real>("target_sum", *target_sum, each);
     }
     p.prediction = optional<int>("prediction", *prediction, each);
-    p.gradient = optional<T>("gradient", *gradient, shape);
+    p.gradient = parse_gradient<T>(*gradient, shape, rows);
     loss::cross_entropy(rows, p, stream);
   });
 }

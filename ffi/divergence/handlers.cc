@@ -15,7 +15,7 @@ void run(cudaStream_t stream, Buffer logits, Buffer teacher, Buffer scalars, Buf
   const Shape shape = shape_of(logits, 3), each = {shape[0], 1};
   if (logits.element_count() == 0) return;
   require(shape[2] == 1, "the classes must be last");
-  const Rows rows = parse_rows(shape, timeout, *states);
+  Rows rows = parse_rows(shape, timeout, *states);
   const int64_t n = rows.outer;
   dispatch_float(logits, [&](auto zero) {
     using T = decltype(zero);
@@ -30,7 +30,7 @@ void run(cudaStream_t stream, Buffer logits, Buffer teacher, Buffer scalars, Buf
     p.d_loss = optional<Real>("d_loss", d_loss, each);
     p.d_total = optional<Real>("d_total", d_total, each);
     p.loss = optional<Real>("loss", *loss, each);
-    p.gradient = optional<T>("gradient", *gradient, shape);
+    p.gradient = parse_gradient<T>(*gradient, shape, rows);
 
     const bool mixes = given.element_count();
     Real* const sums = optional<Real>("found", *found, {mixes ? 2 : 4, n});

@@ -13,6 +13,7 @@ struct Pair {
   using Real = Compute<T>;
   static constexpr int N = kPack<T>, kInputs = 2, kBlocks = sizeof(T) == 8 ? 2 : 3;
   static constexpr Real kFiller = -kInfinity<Real>;
+  static constexpr bool kNarrows = true;
   using Values = Real[kInputs][N];
 
   struct Row {
@@ -49,6 +50,8 @@ struct Pair {
 
   // Writes the weighted loss. Gives its cotangent times the rate, which is 0 if it is infinite.
   __device__ __forceinline__ Real finish(Row& row, Real loss, bool report) const {
+    if (loss < 0)
+      loss = 0;  // The terms of nearly equal rows cancel, and leave only their rounding.
     const Real weight = p.weights ? __ldg(p.weights + row.index) : 1;
     if (report && p.loss) p.loss[row.index] = p.shard ? loss : weight == 0 ? 0 : weight * loss;
     row.no_gradient = weight == 0 && !isfinite(loss);

@@ -11,7 +11,9 @@
 
 namespace jax_ops::hinge {
 
-constexpr int kMaxDepth = 24;
+// The most trees that a block walks in one round. An int numbers all of their leaves.
+constexpr int kMostTreesInRound = 128;
+constexpr int kMaxDepth = 31 - ceil_log2(kMostTreesInRound);
 
 // A node as the kernels read it. One with a bad ordinal has a NaN threshold and tap 0.
 template <typename Real>

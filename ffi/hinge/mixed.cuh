@@ -11,7 +11,7 @@
 namespace jax_ops::hinge::mixed {
 
 constexpr int kWalks = 4;
-constexpr int kForwardWarps = 32;
+constexpr int kForwardWarps = kMostTreesInRound / kWalks;
 template <typename Real>
 constexpr int kBackwardWarps = 128 / sizeof(Real);  // Their leaves fit in 64 KB.
 constexpr int kArrivalPitch = kWarp + 1;
@@ -108,7 +108,6 @@ __global__ void __launch_bounds__(kForwardWarps* kWarp)
     forward_kernel(const __grid_constant__ MixedForest<Real> p, Mapped<Real> y, Plan plan,
                    int split) {
   constexpr int kRound = kForwardWarps * kWalks, kBatch = 32 / sizeof(Real);
-  static_assert(ceil_log2(kRound) + kMaxDepth <= 31, "an int numbers the leaves of a round");
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   Real* sizes = shared_memory<Real>();
   int* leaves = reinterpret_cast<int*>(sizes + kRound * kArrivalPitch);

@@ -6,6 +6,7 @@
 // the size of `x`, so the input channels go in slabs that fit the scratch space.
 #pragma once
 
+#include "common/parts.cuh"
 #include "hinge/taps.h"
 #include "hinge/walk.cuh"
 
@@ -83,29 +84,29 @@ __device__ __forceinline__ int64_t vmap_end(const Problem<Real>& p, Mapped<Real>
   return gradient.stride ? own + 1 : p.vmap_size;
 }
 
+// Where the parts of a slab's gradient of the thresholds, or of the weights, lie and where they go.
 template <typename Real>
-__global__ void sum_trees(const __grid_constant__ Problem<Real> p, Partials<Real> partials,
-                          Mapped<Real> gradient, bool thresholds, int64_t count) {
-  int64_t index = thread_index();
-  if (index >= count) return;
-  const int row = take_digit(index, thresholds ? p.slots() : p.weight_rows());
-  const int in_fan = take_digit(index, p.fan_out), in_slab = take_digit(index, partials.channels);
-  const int place = thresholds ? node_in_slot(p, row) : row;
-  if (place < 0) return;
+struct TreeSums {
+  Problem<Real> p;
+  Partials<Real> partials;
+  Mapped<Real> gradient;
+  bool thresholds;
 
-  const Real* from =
-      partials.tree(p, index, 0, in_slab, in_fan) + thresholds * p.weight_rows() + row;
-  const int64_t apart = int64_t{partials.channels} * p.fan_out * p.rows();
-  const int64_t terms = (vmap_end(p, gradient, index) - index) * partials.runs;
-  double sum = 0;
-#pragma unroll 8
-  for (int64_t i = 0; i < terms; ++i) sum += __ldg(from + i * apart);
+  JAX_OPS_INLINE int rows() const { return thresholds ? p.slots() : p.weight_rows(); }
 
-  const int channel = partials.first_channel + in_slab;
-  const int64_t output = channel / p.fan_in * p.fan_out + in_fan;
-  const int64_t tree = output * p.fan_in + channel % p.fan_in;
-  gradient[index][tree * (thresholds ? p.nodes() : p.weight_rows()) + place] = sum;
-}
+  __device__ Summands<Real, Real> operator()(int64_t index) const {
+    const int row = take_digit(index, rows());
+    const int in_fan = take_digit(index, p.fan_out), in_slab = take_digit(index, partials.channels);
+    const int place = thresholds ? node_in_slot(p, row) : row;
+    if (place < 0) return {};
+
+    const int channel = partials.first_channel + in_slab;
+    const int64_t output = channel / p.fan_in * p.fan_out + in_fan;
+    const int64_t tree = output * p.fan_in + channel % p.fan_in;
+    return {partials.tree(p, index, 0, in_slab, in_fan) + thresholds * p.weight_rows() + row,
+            gradient[index] + tree * (thresholds ? p.nodes() : p.weight_rows()) + place};
+  }
+};
 
 // The windows that cover an element of `x`.
 //
@@ -251,8 +252,11 @@ void sum_partials(const Problem<Real>& p, const Gradients<Real>& d, const Partia
   for (const bool thresholds : {false, true}) {
     const Accumulator<Real>& gradient = thresholds ? d.thresholds : d.weights;
     if (!gradient.wanted()) continue;
-    const int64_t count = planes(gradient) * p.fan_out * (thresholds ? p.slots() : p.weight_rows());
-    launch_over(sum_trees<Real>, count, stream, p, partials, gradient.values, thresholds, count);
+    const TreeSums<Real> layout{p, partials, gradient.values, thresholds};
+    // A gradient that the vmap axis shares has the runs of all its indices as parts.
+    const int64_t parts = (gradient.values.stride ? 1 : p.vmap_size) * partials.runs;
+    sum_parts<double>(layout, planes(gradient) * p.fan_out * layout.rows(), parts,
+                      int64_t{partials.channels} * p.fan_out * p.rows(), stream);
   }
   if (!d.x.wanted()) return;
 

@@ -13,7 +13,7 @@ void run(cudaStream_t stream, Buffer logits, Buffer limit, Buffer scalars, Buffe
   const Shape shape = shape_of(logits, 3), each = {shape[0], 1};
   if (logits.element_count() == 0) return;
   require(shape[2] == 1, "the classes must be last");
-  const Rows rows = parse_rows(shape, timeout, *states);
+  Rows rows = parse_rows(shape, timeout, *states);
   const Shape every_pick = {shape[0], shape_of(picked, 2)[1]};
   dispatch_float(logits, [&](auto zero) {
     using T = decltype(zero);
@@ -28,7 +28,7 @@ void run(cudaStream_t stream, Buffer logits, Buffer limit, Buffer scalars, Buffe
     p.row_max = array<Real>("row_max", *row_max, each);
     p.log_sum = array<Real>("log_sum", *log_sum, each);
     p.entropy = array<Real>("entropy", *entropy, each);
-    if ((p.gradient = optional<T>("gradient", *gradient, shape))) {
+    if ((p.gradient = parse_gradient<T>(*gradient, shape, rows))) {
       p.weights = array<Real>("weights", weights, each);
       p.indices = array<int>("indices", indices, every_pick);
       p.d_log_probs = array<Real>("d_log_probs", d_log_probs, every_pick);

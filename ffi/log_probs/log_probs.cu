@@ -41,6 +41,7 @@ struct Program {
   using Real = Compute<T>;
   static constexpr int N = kPack<T>, kInputs = 1, kBlocks = sizeof(T) == 8 ? 2 : 3;
   static constexpr Real kFiller = -kInfinity<Real>;
+  static constexpr bool kNarrows = true;
 
   struct State {
     ExpSum<T> powers;
@@ -117,7 +118,8 @@ struct Program {
 };
 
 template <typename T>
-__global__ void pick_kernel(const __grid_constant__ Problem<T> p, int64_t rows, int classes) {
+__global__ void pick_kernel(const __grid_constant__ Problem<T> p, int64_t rows, int classes,
+                            bool narrows) {
   using Real = Compute<T>;
   const int64_t at = thread_index(), row = at / p.count;
   if (row >= rows) return;
@@ -142,7 +144,13 @@ __global__ void pick_kernel(const __grid_constant__ Problem<T> p, int64_t rows, 
   }
   Real gradient[] = {slope.at(x[0]) + own * rate};
   through_cap(cap, x, gradient);
-  if (!slope.none) p.gradient[row * classes + index] = T(gradient[0]);
+  if (slope.none) return;
+  const int64_t place = row * classes + index;
+  if (narrows) {
+    reinterpret_cast<__nv_bfloat16*>(p.gradient)[place] = __nv_bfloat16(gradient[0]);
+  } else {
+    p.gradient[place] = T(gradient[0]);
+  }
 }
 
 }  // namespace
@@ -153,7 +161,7 @@ void log_probs(const Rows& rows, const Problem<T>& p, cudaStream_t stream) {
     run_long_rows(Program<T, decltype(caps)::value>{p}, rows, stream);
   });
   launch_over(pick_kernel<T>, rows.outer * p.count, stream, p, rows.outer,
-              static_cast<int>(rows.classes));
+              static_cast<int>(rows.classes), rows.narrows);
 }
 
 #define INSTANTIATE(T) template void log_probs(const Rows&, const Problem<T>&, cudaStream_t);

@@ -27,8 +27,6 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_ops::RoiOptions,
 namespace jax_ops {
 
 template <>
-inline constexpr ffi::DataType kDataType<uint8_t> = ffi::U8;
-template <>
 inline constexpr ffi::DataType kDataType<bool> = ffi::PRED;
 
 namespace {

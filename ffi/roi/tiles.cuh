@@ -7,6 +7,8 @@
 // out its weights on the tile's rows, and half those on the columns.
 #pragma once
 
+#include <cub/warp/warp_scan.cuh>
+
 #include "common/shared.cuh"
 #include "roi/pool.cuh"
 
@@ -121,12 +123,9 @@ class Bins {
       rows = run_on(spans, p.rows, tile.top, tile.height, p.sample_limit);
       columns = run_on(spans + p.rows, p.columns, tile.left, tile.width, p.sample_limit);
     }
-    row_ = rows.x, column_ = columns.x, columns_ = columns.y, end_ = rows.y * columns.y;
-#pragma unroll
-    for (int apart = 1; apart < kWarp; apart *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end_, apart);
-      if (threadIdx.x % kWarp >= apart) end_ += before;
-    }
+    row_ = rows.x, column_ = columns.x, columns_ = columns.y;
+    cub::WarpScan<int>::TempStorage unused;  // A whole warp scans by shuffles.
+    cub::WarpScan<int>(unused).InclusiveSum(rows.y * columns.y, end_);
   }
 
   __device__ __forceinline__ int size() const { return of(kWarp - 1, end_); }

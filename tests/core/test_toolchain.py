@@ -143,6 +143,12 @@ def test_builds_without_kernels(machine, monkeypatch, mode, system):
         toolchain.choose(request())
 
 
+def test_the_choice_of_ops_is_read(machine, monkeypatch):
+    monkeypatch.setenv("JAX_OPS_OPS", "softmax conv")
+    assert request().ops == "softmax conv"
+    assert request(JAX_OPS_OPS="roi").ops == "roi"
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [("JAX_OPS_CUDA", "MAYBE"), *(("CUDAARCHS", v) for v in ("9.0", "sm_90", "70", "all;90"))],

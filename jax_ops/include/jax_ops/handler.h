@@ -8,6 +8,7 @@
 #include "jax_ops/errors.h"
 #include "jax_ops/floats.h"
 #include "jax_ops/numbers.h"
+#include "jax_ops/registry.h"
 #include "xla/ffi/api/ffi.h"
 
 // Defines the handler `name`, which calls `function(stream, ...)` with the buffers and attributes
@@ -24,7 +25,9 @@
                                    {::xla::ffi::Traits::kCmdBufferCompatible})                     \
                                .release();                                                         \
     return handler->Call(frame);                                                                   \
-  }
+  }                                                                                                \
+  [[maybe_unused]] static const bool name##_is_listed =                                            \
+      ::jax_ops::handlers().emplace(#name, name).second;
 
 namespace jax_ops {
 
@@ -58,6 +61,8 @@ template <>
 inline constexpr ffi::DataType kDataType<__nv_bfloat16> = ffi::BF16;
 template <>
 inline constexpr ffi::DataType kDataType<int32_t> = ffi::S32;
+template <>
+inline constexpr ffi::DataType kDataType<uint8_t> = ffi::U8;
 
 // Calls body(T{}) for the one of `Types` that the buffer holds.
 template <typename... Types, typename Body>

@@ -4,16 +4,22 @@
 #include <algorithm>
 #include <climits>
 #include <cstdlib>
+#include <map>
 
 #include "jax_ops/errors.h"
 #include "jax_ops/numbers.h"
 
 namespace jax_ops {
 
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
+inline int current_device() {
+  int device;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return device;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()));
   return value;
 }
 
@@ -27,14 +33,28 @@ inline int shared_limit() {
   return std::min(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), cap);
 }
 
-// Lets a kernel have more than 48 KB of shared memory on this device. It always asks for the
-// limit, so that threads that launch one kernel with different sizes cannot undo each other.
+// The bytes of a kernel's own __shared__ variables. Each thread asks the driver once, and so needs
+// no lock.
+inline size_t static_shared(const void* kernel) {
+  thread_local std::map<std::pair<int, const void*>, size_t> known;
+  const std::pair key(current_device(), kernel);
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return known[key] = attributes.sharedSizeBytes;
+}
+
+// Lets a kernel have `bytes` of dynamic shared memory on this device, even if with the static that
+// makes more than 48 KB. It always asks for all that is left, so that threads that launch one
+// kernel with different sizes cannot undo each other.
 template <typename... Params>
 void allow_shared(void (*kernel)(Params...), size_t bytes) {
-  if (bytes <= 48 * 1024) return;
-  require(bytes <= static_cast<size_t>(shared_limit()),
-          "a block needs more shared memory than the device has");
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit()));
+  if (bytes == 0) return;
+  const size_t fixed = static_shared(reinterpret_cast<const void*>(kernel));
+  if (fixed + bytes <= 48 * 1024) return;
+  const size_t room = shared_limit() - fixed;
+  require(bytes <= room, "a block needs more shared memory than the device has");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room));
 }
 
 // How many blocks of a kernel the device runs at once.

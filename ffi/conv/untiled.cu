@@ -1,8 +1,8 @@
-// The launchers of direct.cuh: how many channels a thread takes, and how the work is cut.
+// The launchers of untiled.cuh: how many channels a thread takes, and how the work is cut.
 
-#include "conv/direct.cuh"
+#include "conv/untiled.cuh"
 
-namespace jax_ops::conv::direct {
+namespace jax_ops::conv::untiled {
 namespace {
 
 template <int kChannels, int kStrip, int kTaps>
@@ -80,20 +80,23 @@ void run_gradient(const Problem& problem, const Arrays<T>& arrays, cudaStream_t 
 }
 
 }  // namespace
-}  // namespace jax_ops::conv::direct
+}  // namespace jax_ops::conv::untiled
 
 namespace jax_ops::conv {
 
 template <typename T>
-void depthwise_direct(const Problem& problem, const Arrays<T>& arrays, cudaStream_t stream) {
-  if (arrays.target) direct::run_target(problem, arrays.for_target(), stream);
+void depthwise_untiled(const Problem& problem, const Arrays<T>& arrays, cudaStream_t stream) {
+  if (arrays.target) {
+    untiled::run_target(problem, arrays.for_target(), stream);
+    mend_target(problem, false, arrays, stream);
+  }
   if (!arrays.gradient) return;
-  direct::run_gradient(problem, problem.transposed ? arrays.reversed() : arrays.for_gradient(),
-                       stream);
+  untiled::run_gradient(problem, problem.transposed ? arrays.reversed() : arrays.for_gradient(),
+                        stream);
 }
 
 #define INSTANTIATE(T) \
-  template void depthwise_direct(const Problem&, const Arrays<T>&, cudaStream_t);
+  template void depthwise_untiled(const Problem&, const Arrays<T>&, cudaStream_t);
 JAX_OPS_EACH_FLOAT(INSTANTIATE)
 
 }  // namespace jax_ops::conv

@@ -10,7 +10,7 @@
 #include "conv/polyphase.h"
 #include "jax_ops/launch.cuh"
 
-namespace jax_ops::conv::direct {
+namespace jax_ops::conv::untiled {
 
 constexpr int kThreads = 128;
 // So many blocks fit a multiprocessor, which leaves a thread 128 registers, or 64.
@@ -230,4 +230,4 @@ __global__ void __launch_bounds__(kThreads, kBlocks<T, V>)
   }
 }
 
-}  // namespace jax_ops::conv::direct
+}  // namespace jax_ops::conv::untiled

@@ -1,8 +1,10 @@
 """Trains data-parallel in several local processes, under JAX's own distributed runtime.
 
 Each process holds a share of every batch and a copy of the parameters. The ops need nothing for
-that: the batch stays where it is, and the loss is the mean over all processes. With one process
-the losses are the same. The data is that of digits.py: Alpaydin and Kaynak (UCI, CC BY 4.0).
+that: the batch stays where it is, and the loss and the norm's statistics are those of all processes
+together. With one process the losses are the same.
+
+The data is that of digits.py: Alpaydin and Kaynak (UCI, CC BY 4.0).
 """
 
 import argparse
@@ -17,7 +19,7 @@ from flax import nnx
 from sklearn.datasets import load_digits
 
 import jax_ops
-from jax_ops.nnx import Conv, HingeForest, ScaleBiasActivation
+from jax_ops.nnx import BatchNorm, Conv, HingeForest
 
 BATCH = 96
 
@@ -25,11 +27,11 @@ BATCH = 96
 class Network(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.conv = Conv(1, 8, (4, 4), 2, use_bias=False, rngs=rngs)
-        self.tail = ScaleBiasActivation(8, "mish", rngs=rngs)
+        self.norm = BatchNorm(8, activation="mish", rngs=rngs)
         self.forest = HingeForest(4 * 4 * 8, 50, depth=3, extra=(10,), rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        return self.forest(self.tail(self.conv(images)).reshape(len(images), -1)).sum(1) / 7
+        return self.forest(self.norm(self.conv(images)).reshape(len(images), -1)).sum(1) / 7
 
 
 @nnx.jit

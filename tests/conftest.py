@@ -35,14 +35,14 @@ def pytest_configure(config):
         libraries = tempfile.TemporaryDirectory()
         config.add_cleanup(libraries.cleanup)
         os.environ[helpers.LIBRARIES] = libraries.name
-    # Most tests spend their time compiling programs that run once on tiny arrays.
-    jax.config.update("jax_disable_most_optimizations", not config.getoption("--large"))
     thorough = config.getoption("--require-gpu") or config.getoption("--exhaustive")
     # XLA's older CPU code generator compiles in half the time. JAX 0.11 no longer has it.
     if not thorough and jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] += (
             " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         )
+    # A GPU runs what users' programs would. Without one, tests would mostly wait for the compiler.
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     hypothesis.settings.register_profile(
         "seeded",
         derandomize=True,

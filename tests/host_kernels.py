@@ -11,11 +11,10 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 
 from jax_ops._src.core import dispatch, primitive, sharding
-from jax_ops._src.core.op import Call, ShardedReduction
+from jax_ops._src.core.call import Call
 from tests.helpers import native_library
 
 TARGET = "test_opaque"
@@ -43,43 +42,54 @@ def _run(call, vmap_sizes, args):
 
 
 def _forward(op, vmap_sizes, *args):
-    return _run(Call.of(op, "xla"), vmap_sizes, args)
+    return _run(Call(op, "xla", saves=len(vmap_sizes) > len(op.outs)), vmap_sizes, args)
 
 
 def _backward(op, vmap_sizes, *args):
-    call = Call.of(op, "xla").transposed(tuple(n is not None for n in vmap_sizes))
-    return _run(call, [n for n in vmap_sizes if n is not None], args)
+    call = Call(op, "xla", saves=True)
+    read = tuple(array is not None for array in args[sum(call.kept) :])
+    call = call.then("pullback", [n is not None for n in vmap_sizes], read)
+    return _run(call, *([a for a in some if a is not None] for some in (vmap_sizes, args)))
 
 
-def _reference(op, *args):
-    return op.reference(op.options, *args)
+@functools.cache
+def _unwrapping(function):
+    """A stand-in's options are the op itself. This takes those in place of the op's own."""
+    return function and (lambda op, *args: function(op.options, *args))
 
 
-def _sharded_reduction(op, *args):
-    return op.sharded_reduction.function(op.options, *args)
+def _unwrapped(part, *names):
+    """A part of an op, such as its residuals, whose functions of these names take a stand-in's."""
+    return part and dataclasses.replace(part, **{n: _unwrapping(getattr(part, n)) for n in names})
 
 
 def _adjoint(op):
     return _stand_in(op.adjoint(op.options))
 
 
+def _on_shards(stand_in, names):
+    return _stand_in(stand_in.options.sharded_reduction.op(stand_in.options, names))
+
+
 def _stand_in(op):
+    reduction = _unwrapped(op.sharded_reduction, "function")
     return dataclasses.replace(
-        op,
+        _unwrapped(op, "reference"),
         options=op,
-        reference=_reference,
         forward=_forward if op.forward or op.backward else None,
         backward=op.backward and _backward,
-        sharded_reduction=op.sharded_reduction
-        and ShardedReduction(op.sharded_reduction.axis, _sharded_reduction),
+        residuals=_unwrapped(op.residuals, "tangent", "pullback"),
+        sharded_reduction=reduction
+        and dataclasses.replace(reduction, op=reduction.op and _on_shards),
+        partitioning=_unwrapped(op.partitioning, "reference"),
         adjoint=op.adjoint and _adjoint,
     )
 
 
-def _lower(ctx, *args, call, on_gpu):
-    if call.op.forward is not _forward and not (_own_kernels.value and not call.op.built_in):
-        return primitive.lower_reference(ctx, *args, call=call, on_gpu=on_gpu)
-    return mlir.lower_fun(jaxpr_as_fun(on_gpu), multiple_results=True)(ctx, *args)
+def _lower(ctx, *args, call, **params):
+    stands_in = call.op.forward is _forward or (_own_kernels.value and not call.op.built_in)
+    lower = primitive.lower_kernel if stands_in and call.has_kernel else primitive.lower_reference
+    return lower(ctx, *args, call=call, **params)
 
 
 mlir.register_lowering(primitive.call_p, _lower, platform="cpu")

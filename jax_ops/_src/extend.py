@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks, dispatch, op, vmap
+from jax_ops._src.core.call import Call
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.op import Arrays, Axes
 
@@ -39,9 +40,9 @@ class Op:
       forward: `forward(*operands, **options)` gives the same through `jax.ffi.ffi_call`. It sees
         one device's arrays, none of them empty. Each has one more axis in front, of one length for
         all, which stands for the caller's `vmap`s. So do its results.
-      backward: `backward(wanted, *operands, *cotangents, **options)` gives a tuple with each
-        operand's gradient, on arrays of the same form. `wanted` has a flag for each operand, and a
-        gradient that is not wanted may be None. Gradients are cast to their operands' dtypes.
+      backward: `backward(wanted, *operands, *residuals, *cotangents, **options)` gives a tuple with
+        each operand's gradient, on arrays of the same form. `wanted` has a flag for each operand,
+        and a gradient that is not wanted may be None. Gradients are cast to their operands' dtypes.
       independent: The axes along which the op can be cut into parts that need nothing from each
         other. Shards of these stay on their devices. A result or gradient without such an axis has
         to be the sum of the parts' ones. A `vmap` becomes more of the first of these axes that
@@ -49,6 +50,9 @@ class Op:
       indices: The operands that are integers. They reach the functions as int32, and a value too
         large for that stays out of range. All other operands are floating.
       auxiliary: How many of the last results have no gradient, and so no cotangent.
+      residuals: The axes of an array that the forward pass hands to `backward`, or a tuple of them
+        for several. `reference` and `forward` then give one tuple, of the results and then these.
+        The caller does not see them. Each must have all the independent axes.
 
     Example:
       >>> import jax, jax.numpy as jnp
@@ -76,6 +80,7 @@ class Op:
         independent: str = "",
         indices: Sequence[str] = (),
         auxiliary: int = 0,
+        residuals: str | Sequence[str] = (),
     ) -> None:
         if not (isinstance(operands, Mapping) and operands):
             raise TypeError(f"operands must be a dict of at least one operand, got {operands!r}")
@@ -91,14 +96,19 @@ class Op:
         self._reference, self._forward, self._backward = reference, forward, backward
 
         ins = tuple(self._operands.values())
-        each = [results] if isinstance(results, str) else results
-        outs = tuple(_axes("results", axes) for axes in each)
+        outs, extra = _each("results", results), _each("residuals", residuals)
         if not outs:
             raise ValueError(f"results must have the axes of at least one result, got {results!r}")
         free = _axes("independent", independent)
         if not set(free) <= set().union(*ins):
             raise ValueError(f"independent must name axes of the operands, got {independent!r}")
-        leading = (a for a in free if all(a not in axes[1:] for axes in ins + outs))
+        if not all(set(free) <= set(axes) for axes in extra):
+            raise ValueError(
+                f"residuals must each have the independent axes {independent!r}, since every part "
+                f"of the op hands on its own, got {residuals!r}"
+            )
+        leading = (a for a in free if all(a not in axes[1:] for axes in ins + outs + extra))
+        self._gives, kept = outs + extra, (True,) * len(ins) + (False,) * len(outs)
         self._described = op.Op(
             name=name,
             options=None,
@@ -109,6 +119,7 @@ class Op:
             reference=_reference,
             forward=None if forward is None else _forward,
             backward=None if backward is None else _backward,
+            residuals=op.Residuals(kept, extra) if extra else None,
             auxiliary=checks.integer("auxiliary", auxiliary, 0, len(outs)),
             built_in=False,
         )
@@ -172,6 +183,10 @@ def _axes(argument: str, text: str) -> Axes:
     return names
 
 
+def _each(argument: str, texts: str | Sequence[str]) -> tuple[Axes, ...]:
+    return tuple(_axes(argument, text) for text in ([texts] if isinstance(texts, str) else texts))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Options:
     op: Op
@@ -181,11 +196,11 @@ class _Options:
         return function(*args, **{key: value for key, value, _ in self.typed})
 
     def results(self, name: str, function: Any, *operands: jax.Array) -> Arrays:
-        found = self.call(function, *operands)
-        if isinstance(found, tuple | list) == self.op._single:
-            needed = "one array" if self.op._single else "a tuple of arrays"
+        found, alone = self.call(function, *operands), self.op._single and len(self.op._gives) == 1
+        if isinstance(found, tuple | list) == alone:
+            needed = "one array" if alone else "a tuple of arrays"
             raise ValueError(f"{name} of {self.op} must give {needed}, got {type(found).__name__}")
-        return (found,) if self.op._single else tuple(found)
+        return (found,) if alone else tuple(found)
 
 
 def _types(arrays: Any) -> list[str]:
@@ -194,7 +209,7 @@ def _types(arrays: Any) -> list[str]:
 
 def _reference(options: _Options, *operands: jax.Array) -> Arrays:
     results = options.results("the reference", options.op._reference, *operands)
-    ins, outs = options.op._described.ins, options.op._described.outs
+    ins, outs = options.op._described.ins, options.op._gives
     sizes: dict[str, Any] = {}
     if [result.ndim for result in results] != [len(axes) for axes in outs] or any(
         sizes.setdefault(axis, n) != n
@@ -214,22 +229,22 @@ def _whole(arrays: Arrays) -> tuple[int, list[jax.Array]]:
     return size, [jnp.broadcast_to(array, (size, *array.shape[1:])) for array in arrays]
 
 
-def _forward(options: _Options, _: Sequence[int], *args: jax.Array) -> Arrays:
+def _forward(options: _Options, vmap_sizes: Sequence[int], *args: jax.Array) -> Arrays:
     operands, mapped = _whole(args)[1], jax.vmap(functools.partial(_reference, options))
     if any(0 in operand.shape for operand in operands):
-        return mapped(*operands)
+        return mapped(*operands)[: len(vmap_sizes)]
     results = options.results("forward", options.op._forward, *operands)
     if _types(results) != (needed := _types(jax.eval_shape(mapped, *operands))):
         raise ValueError(f"forward of {options.op} must give {needed}, got {_types(results)}")
-    return results
+    return results[: len(vmap_sizes)]
 
 
 def _backward(options: _Options, vmap_sizes: Sequence[int | None], *args: jax.Array) -> Arrays:
     (size, arrays), wanted = _whole(args), tuple(n is not None for n in vmap_sizes)
     operands = arrays[: len(wanted)]
     if any(0 in array.shape for array in arrays):
-        call = op.Call.of(dataclasses.replace(options.op._described, options=options), "xla")
-        found = op.merge(wanted, jax.vmap(call.transposed(wanted).reference)(*arrays), operands)
+        call = Call(dataclasses.replace(options.op._described, options=options), "xla", saves=True)
+        found = op.merge(wanted, jax.vmap(call.then("pullback", wanted).reference)(*arrays))
     else:
         found = options.call(options.op._backward, wanted, *arrays)
     if not isinstance(found, tuple | list) or len(found) != len(wanted):

@@ -1,8 +1,5 @@
 """Convolution layers for Flax NNX."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._src.conv import layers
 from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
-from jax_ops._src.core.layers import NNX, shows_signature
+from jax_ops._src.core.layers import NNX, forwards_to, shows_signature
 from jax_ops._src.core.windows import Padding, Sizes
 
 
@@ -99,32 +96,6 @@ class FullConv(nnx.Module):
         return layers.full_conv(self, x, self.kernel[...], bias)
 
 
-def _forwards_to(flax_class: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For an `__init__` that takes `implementation` and Flax's arguments, which vary by version."""
-    theirs = inspect.signature(functools.partial(flax_class.__init__, None))
-    own = inspect.Parameter(
-        "implementation", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Implementation
-    )
-    signature = theirs.replace(parameters=[*theirs.parameters.values(), own])
-
-    def decorate(init: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(init)
-        def checked(self: Any, *args: Any, **keywords: Any) -> None:
-            try:
-                signature.bind_partial(*args, **keywords)  # A misspelling is blamed first.
-                signature.bind(*args, **keywords)
-            except TypeError as error:
-                known = ", ".join(signature.parameters)
-                message = f"{flax_class.__name__}() {error}. Its arguments are {known}"
-                raise TypeError(message) from None
-            init(self, *args, **keywords)
-
-        checked.forwarded = signature  # type: ignore[attr-defined]
-        return checked
-
-    return decorate
-
-
 @shows_signature
 class Conv(nnx.Conv):
     """`flax.nnx.Conv` on `jax_ops.conv`, with the same arguments, parameters and results.
@@ -133,17 +104,24 @@ class Conv(nnx.Conv):
     `implementation="cuda"` is an error.
     """
 
-    @_forwards_to(nnx.Conv)
+    @forwards_to(nnx.Conv)
     def __init__(self, *args: Any, implementation: Implementation = None, **options: Any) -> None:
-        hook = layers.ConvHook.unless(options.pop("conv_general_dilated", None), implementation)
-        super().__init__(*args, conv_general_dilated=hook, **options)
+        super().__init__(*args, **options)
+        self.implementation = implementation
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Flax's `__call__` knows only its hook, so that follows `implementation`."""
+        if name == "implementation":
+            value = checks.implementation(value)
+            self.conv_general_dilated = layers.ConvHook.unless(self.conv_general_dilated, value)
+        super().__setattr__(name, value)
 
 
 @shows_signature
 class ConvTranspose(nnx.ConvTranspose):
     """`flax.nnx.ConvTranspose` on `jax_ops.conv_transpose`. See `Conv`."""
 
-    @_forwards_to(nnx.ConvTranspose)
+    @forwards_to(nnx.ConvTranspose)
     def __init__(self, *args: Any, implementation: Implementation = None, **options: Any) -> None:
         super().__init__(*args, **options)
         self.implementation = checks.implementation(implementation)

@@ -3,6 +3,7 @@ import pickle
 
 import hypothesis
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -171,6 +172,57 @@ def test_a_channel_that_is_not_finite_spoils_no_other(implementation):
     check(op, functools.partial(expect.scale_bias, **options), x, scale, scale)
 
 
+LINES = [*oracle.LINES, "stair"]
+NAMESAKES = {
+    "linear": jax.nn.identity,
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "hardtan": jax.nn.hard_tanh,
+    "leaky": functools.partial(jax.nn.leaky_relu, negative_slope=0.1),
+}
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_a_nan_that_the_loss_does_not_use_spares_x_and_bias(implementation, name):
+    x, one = np.float32([[0.5], [np.nan]]), np.ones(1, "float32")
+    op = functools.partial(scale_bias_activation, name=name, implementation=implementation)
+    _, (d_x, _, d_bias) = with_gradients(op)(np.float32([[1], [0]]), x, one, one / 4)
+    slope = float(oracle.point(name, 0.75)[1])
+    assert_close((d_x, d_bias), (np.float64([[slope], [0]]), np.float64([slope])))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("form", ["plain", "gated", "scale_bias"])
+@pytest.mark.parametrize("name", NAMESAKES)
+def test_nan_reaches_the_gradients_that_it_does_in_jax_nn(implementation, name, form):
+    """With each mixture of NaN and numbers in the operands and the cotangent, one a channel."""
+    values = [-8, 0.5, 8, np.nan], [1.25, np.nan], [0, 1, np.nan]
+    a, b, g = (np.float32(grid).ravel() for grid in np.meshgrid(*values))
+    f, options = NAMESAKES[name], {"name": name, "implementation": implementation}
+    ours, plain, arrays = {
+        "plain": (lambda x: activation(x, **options), f, (a,)),
+        "gated": (lambda *x: gated_activation(x, **options), lambda a, b: f(a) * b, (a, b)),
+        "scale_bias": (
+            lambda *x: scale_bias_activation(*x, **options),
+            lambda x, scale, bias: f(x * scale + bias),
+            (a, b, 0 * jnp.ones_like(a)),
+        ),
+    }[form]
+    got, expected = (jax.jit(with_gradients(op))(g, *arrays) for op in (ours, plain))
+    assert_close(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("gradient", "expected"), [("exact", [0, 0, np.nan]), ("darknet", [0, 0, 0])]
+)
+def test_a_nan_stays_in_its_pixel_of_a_normalization(implementation, gradient, expected):
+    op, truth = normalization(implementation, False, gradient=gradient)
+    x, g = np.float32([[1, -2, 3], [np.nan, -1, 1]]), np.float32([[1, 2, 3], [0, 0, 0]])
+    _, (d_x,) = with_gradients(op)(g, x)
+    assert_close(d_x[:1], truth(x[:1], cotangent=g[:1])[1][0])
+    np.testing.assert_array_equal(d_x[1], expected)
+
+
 def normalization(implementation, softmax, **options):
     op = jax_ops.normalize_channels_softmax if softmax else jax_ops.normalize_channels
     return (
@@ -264,7 +316,8 @@ def test_mistakes(call, error, message):
 
 def test_halves_too_long_for_the_kernel(as_if_built):
     x = jax.ShapeDtypeStruct((2**16, 2**16), "bfloat16")
-    assert kernel_calls(functools.partial(gated_activation, axis=0), x) == []
+    op = functools.partial(gated_activation, axis=0)
+    assert kernel_calls(with_gradients(op), jax.eval_shape(op, x), x) == []
     with pytest.raises(ValueError, match=r"halves of less than 2\*\*31"):
         jax.eval_shape(functools.partial(gated_activation, axis=0, implementation="CUDA"), x)
 
@@ -274,94 +327,14 @@ def test_halves_too_long_for_the_kernel(as_if_built):
     [
         (lambda x: activation(x, "mish"), 0),
         (lambda x: gated_activation((x, x), "swish"), 0),
-        (lambda x: gated_activation(x, "swish"), 2),
+        (lambda x: gated_activation(x, "swish"), 1),
         (lambda x: scale_bias_activation(x, x[0], None, "leaky"), 0),
         (lambda x: scale_bias_activation(x, x[0], None, "mish"), 1),
     ],
 )
-def test_the_default_takes_the_kernels_that_the_manual_lists(op, calls, as_if_built):
-    x = normal(0, (2, 4))
-    assert len(kernel_calls(with_gradients(op), jax.eval_shape(op, x), x)) == calls
-
-
-# Each with the number of kernels that it runs on a fast shape.
-fusible_ops = pytest.mark.parametrize(
-    ("op", "usual"),
-    [
-        (lambda x: activation(x, "relu"), 0),
-        (lambda x: activation(x, "mish"), 0),
-        (lambda x: gated_activation((x, x), "linear"), 0),
-        (lambda x: gated_activation((x, x), "swish"), 0),
-        (lambda x: scale_bias_activation(x, x[0], None, "leaky"), 0),
-        (lambda x: scale_bias_activation(x, x[0], None, "swish"), 1),
-        (lambda x: scale_bias_activation(x, x[0], None, "mish"), 1),
-    ],
-)
-
-
-@fusible_ops
-@pytest.mark.parametrize(
-    ("rows", "dtype", "slow"),
-    [
-        (20001, "bfloat16", True),
-        (20001, "float32", True),
-        (20001, "float64", False),
-        (20002, "bfloat16", True),
-        (20002, "float32", False),
-        (20480, "bfloat16", False),
-        (201, "bfloat16", False),
-    ],
-)
-def test_the_default_takes_the_kernels_where_a_thread_gets_few_bytes(
-    op, usual, rows, dtype, slow, as_if_built
-):
-    with jax.enable_x64(dtype == "float64"):
-        x = jax.ShapeDtypeStruct((rows, 89), dtype)
-        assert len(kernel_calls(with_gradients(op), x, x)) == (2 if slow else usual)
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "name", "kernels"),
-    [
-        ((8, 61, 61, 50), "bfloat16", "swish", 2),
-        ((8, 61, 61, 50), "bfloat16", "leaky", 2),
-        ((1, 488, 61, 50), "float16", "swish", 2),
-        ((8, 62, 61, 50), "bfloat16", "swish", 1),  # An image is a multiple of 4.
-        ((256, 13, 13, 50), "bfloat16", "swish", 1),  # Every block is full.
-        ((8, 13, 13, 50), "bfloat16", "swish", 1),
-        ((8, 61, 61, 50), "float32", "swish", 1),
-    ],
-)
-def test_the_default_takes_the_forward_kernel_where_the_loop_is_scalar(
-    shape, dtype, name, kernels, as_if_built
-):
-    x = jax.ShapeDtypeStruct(shape, dtype)
-    op = with_gradients(lambda x: scale_bias_activation(x, x[0, 0, 0], None, name))
-    assert len(kernel_calls(op, x, x)) == kernels
-
-
-@fusible_ops
-@pytest.mark.parametrize(
-    ("before", "fuses"),
-    [
-        (lambda x: 2 * x + 1, True),
-        (lambda x: (x.astype("float32") + 1).astype(x.dtype), True),
-        (lambda x: x @ x[:89], True),
-        (lambda x: x.reshape(89, -1).T, False),
-        (jax.lax.optimization_barrier, False),
-    ],
-)
-def test_the_default_shares_a_slow_loop_with_what_makes_its_input(
-    op, usual, before, fuses, as_if_built
-):
-    x = jax.ShapeDtypeStruct((20001, 89), "bfloat16")
-    calls = kernel_calls(with_gradients(lambda x: op(before(x))), x, x)
-    assert len(calls) == (usual if fuses else 2)
-
-
-def test_the_identity_and_symbolic_sizes_stay_with_xla(as_if_built):
-    x = jax.ShapeDtypeStruct((20001, 89), "bfloat16")
-    assert kernel_calls(functools.partial(activation, name="linear"), x) == []
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * n + 1, 20001, 89"), "bfloat16")
-    relu = jax.jit(functools.partial(activation, name="relu"))
-    assert "@jax_ops_" not in jax.export.export(relu, platforms=["cuda"])(x).mlir_module()
+@pytest.mark.parametrize("shape", [(2, 4), (20001, 90)])
+@pytest.mark.parametrize("before", [lambda x: x, lambda x: 2 * x + 1], ids=["given", "computed"])
+def test_the_default_takes_the_kernels_that_the_manual_lists(op, calls, shape, before, as_if_built):
+    x = jax.ShapeDtypeStruct(shape, "bfloat16")
+    step = with_gradients(lambda x: op(before(x)))
+    assert len(kernel_calls(step, jax.eval_shape(op, x), x)) == calls

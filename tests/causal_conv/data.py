@@ -4,9 +4,11 @@ import jax_ops
 from tests.helpers import normal
 
 
-def causal_conv(x, kernel, bias=None, ids=None, state=None, **options):
+def causal_conv(x, kernel, bias=None, ids=None, state=None, lengths=None, **options):
     """With every array positional, as the oracle takes them."""
-    return jax_ops.causal_conv(x, kernel, bias, segment_ids=ids, state=state, **options)
+    return jax_ops.causal_conv(
+        x, kernel, bias, segment_ids=ids, state=state, lengths=lengths, **options
+    )
 
 
 def segment_ids(seed, shape, length=3):

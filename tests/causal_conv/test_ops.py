@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import re
 
 import hypothesis
@@ -83,12 +84,15 @@ def test_every_activation(implementation, activation, taps):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("convention", [c for c in CHECKS if not c.startswith("determinism/")])
-def test_conventions_with_a_returned_state(implementation, convention):
+@pytest.mark.parametrize("padded", [False, True], ids=["whole", "lengths"])
+def test_conventions_with_a_returned_state(implementation, convention, padded):
     """The table of all ops has one result for each."""
+    batch = 8 if convention.startswith("sharding/") else 4
     check_op(
         functools.partial(data.causal_conv, activation="swish", return_state=True),
-        *data.arrays(0, 8 if convention.startswith("sharding/") else 4, steps=3, channels=2),
-        batched=(True, False, False, True, True),
+        *data.arrays(0, batch, steps=3, channels=2),
+        *[np.arange(batch, dtype="int32") % 4] * padded,
+        batched=(True, False, False, True, True, *[True] * padded),
         implementation=implementation,
         oracle=functools.partial(oracle, activation="swish"),
         checks=convention,
@@ -128,6 +132,67 @@ def test_a_piece_shorter_than_the_window_returns_a_full_state(implementation, pi
     arrays = series(*piece), np.ones((4, 1), "float32"), None, None, state
     (_, state), _ = check(implementation, *arrays)
     assert state.ravel().tolist() == kept
+
+
+def test_lengths_keep_the_padding_out_of_the_state(implementation):
+    _, state = jax_ops.causal_conv(
+        np.tile(series(1, 2, np.nan), (6, 1, 1)),
+        np.ones((3, 1), "float32"),
+        state=np.tile(series(8, 9), (6, 1, 1)),
+        return_state=True,
+        lengths=np.uint32([0, 1, 2, 3, 4, 2**32 - 1]),
+        implementation=implementation,
+    )
+    nan = np.nan
+    assert_equal(state[..., 0], np.float32([[8, 9], [9, 1], [1, 2], [2, nan], *[[nan, nan]] * 2]))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("bare", [False, True], ids=["packed", "bare"])
+@pytest.mark.parametrize(
+    ("dtype", "steps", "channels", "taps"),
+    [
+        ("bfloat16", 41, 8, 4),
+        ("float32", 29, 3, 2),
+        ("float16", 53, 4, 6),
+        ("float32", 21, 3, 18),
+        ("float32", 2, 4, 4),
+        ("float32", 0, 4, 3),
+        ("float32", 3, 4, 1),
+    ],
+)
+def test_every_length_in_range_and_out_of_it(implementation, dtype, steps, channels, taps, bare):
+    lengths, sizes = np.arange(-1, steps + 2), {"steps": steps, "channels": channels, "taps": taps}
+    x, kernel, *others = data.arrays(0, len(lengths), dtype, **sizes, length=9)
+    _, gradients = check(implementation, x, kernel, *([None] * 3 if bare else others), lengths)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+def test_vmap_over_the_lengths_alone(implementation):
+    arrays, lengths = data.arrays(0, 2), np.int32([[0, 6], [3, 1], [5, 2]])
+    op = functools.partial(data.causal_conv, return_state=True, implementation=implementation)
+    cotangent = cotangents(op, *arrays)
+    got = jax.jit(jax.vmap(lambda own: with_gradients(op)(cotangent, *arrays, own)))(lengths)
+    for i, own in enumerate(lengths):
+        assert_close(jax.tree.map(operator.itemgetter(i), got), expected(cotangent, *arrays, own))
+
+
+@pytest.mark.parametrize("taps", [2, 6])
+@pytest.mark.parametrize("activation", ["linear", "relu", "leaky"])
+def test_a_nan_that_the_loss_does_not_use_spares_x_bias_and_state(implementation, activation, taps):
+    op = functools.partial(data.causal_conv, activation=activation, implementation=implementation)
+    kernel, state = np.ones((taps, 1), "float32"), series(*[1] * (taps - 1))
+    arrays = series(1, np.nan, 1, 1), kernel, kernel[0], None, state
+    _, (d_x, _, d_bias, d_state) = jax.jit(with_gradients(op))(series(1, 0, 0, 0), *arrays)
+    assert_equal((d_x, d_bias, d_state), (series(1, 0, 0, 0), kernel[0], state))
+
+
+@pytest.mark.parametrize("taps", [2, 6])
+def test_a_flat_piece_stops_a_cotangent_that_is_nan(implementation, taps):
+    op = functools.partial(jax_ops.causal_conv, activation="relu", implementation=implementation)
+    kernel = np.ones((taps, 1), "float32")
+    _, (d_x, d_kernel) = jax.jit(with_gradients(op))(series(1, np.nan), series(1, -2), kernel)
+    assert (d_x.ravel().tolist(), d_kernel.sum()) == ([1, 0], 1)
 
 
 def test_products_are_not_rounded_to_float16(implementation):
@@ -207,10 +272,19 @@ def test_a_gated_block_trains_as_it_does_on_lax(implementation):
 
 @each_axis_type
 @pytest.mark.sampled
-def test_batch_and_channels_stay_sharded(route, axis_type):
-    arrays, spec = data.arrays(0, 4), P("data", None, "model")
+@pytest.mark.parametrize("lengths", [(), (np.int32([0, 6, 1, 4]),)], ids=["whole", "lengths"])
+def test_batch_and_channels_stay_sharded(route, axis_type, lengths):
+    arrays, spec = (*data.arrays(0, 4), *lengths), P("data", None, "model")
     op = functools.partial(data.causal_conv, return_state=True, implementation=route)
-    specs = (spec, spec), spec, P(None, "model"), P("model"), P("data"), spec
+    specs = (
+        (spec, spec),
+        spec,
+        P(None, "model"),
+        P("model"),
+        P("data"),
+        spec,
+        *[P("data")] * len(lengths),
+    )
     cotangent, mesh = cotangents(op, *arrays), make_mesh(axis_type, axis_type)
     got, collectives = run(with_gradients(op), mesh, specs, (cotangent, *arrays))
     assert collectives <= {"all-reduce"}
@@ -232,9 +306,18 @@ def test_scratch_space_is_smaller_than_x(shape, taps, as_if_built):
     assert int(size) < 2 * math.prod(shape)
 
 
-def test_export_for_any_batch_and_length(as_if_built):
-    arrays, (batch, steps) = data.arrays(0, 2), jax.export.symbolic_shape("batch, steps")
-    shapes = (batch, steps, 4), (3, 4), (4,), (batch, steps), (batch, 2, 4)
+@pytest.mark.parametrize("lengths", [(), (np.int32([1, 4]),)], ids=["whole", "lengths"])
+def test_export_for_any_batch_and_length(lengths, as_if_built):
+    arrays = *data.arrays(0, 2), *lengths
+    batch, steps = jax.export.symbolic_shape("batch, steps")
+    shapes = (
+        (batch, steps, 4),
+        (3, 4),
+        (4,),
+        (batch, steps),
+        (batch, 2, 4),
+        *[(batch,)] * len(lengths),
+    )
     types = [jax.ShapeDtypeStruct(s, a.dtype) for s, a in zip(shapes, arrays, strict=True)]
     op = functools.partial(data.causal_conv, return_state=True)
     allowed = [
@@ -270,6 +353,8 @@ def test_a_wider_state_is_not_rounded_before_the_sum(implementation):
         ({"bias": (1,)}, ValueError, r"bias must have shape \(C,\) = \(4,\), got \(1,\)"),
         ({"segment_ids": (6,)}, ValueError, r"segment_ids must have shape \(N, T\) = \(2, 6\)"),
         ({"state": (2, 3, 4)}, ValueError, r"state must have shape .* = \(2, 2, 4\), got"),
+        ({"lengths": (2, 1)}, ValueError, r"lengths must have shape \(N,\) = \(2,\), got"),
+        ({"lengths": np.ones(2)}, TypeError, "lengths must have an integer dtype"),
         ({"activation": "soft"}, ValueError, "activation must be one of"),
         ({"activation": None}, TypeError, "activation must be one of"),
         ({"return_state": 1}, TypeError, "return_state must be True or False"),
@@ -277,7 +362,7 @@ def test_a_wider_state_is_not_rounded_before_the_sum(implementation):
 )
 def test_mistakes_name_the_argument(change, error, message):
     def value(name, given):
-        dtype = "int32" if name == "segment_ids" else "float32"
+        dtype = "int32" if name in ("segment_ids", "lengths") else "float32"
         return jnp.zeros(given, dtype) if isinstance(given, tuple) else given
 
     given = {"x": (2, 6, 4), "kernel": (3, 4)} | change

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
@@ -10,21 +11,12 @@ from jax import lax
 
 import jax_ops
 from jax_ops._src.conv import chunks, cuda, forms, reference, rule
-from jax_ops._src.conv.op import Options
+from jax_ops._src.conv.options import Options
 from jax_ops._src.conv.passes import Operands, Pass
 from jax_ops._src.core.windows import Window
-from jax_ops._src.im2col import cuda as patch_calls
-from jax_ops._src.im2col import reference as patch_reference
-from jax_ops._src.im2col.op import Patches
+from jax_ops._src.im2col.options import Patches
 from tests import expect
 from tests.helpers import assert_close, lowered_text, measure, normal, with_gradients
-
-
-@pytest.fixture(params=["references", pytest.param("kernels", marks=pytest.mark.gpu)])
-def patch_ops(request, monkeypatch):
-    for name in ("im2col", "col2im") if request.param == "references" else ():
-        function = getattr(patch_reference, name)
-        monkeypatch.setattr(patch_calls, name, lambda *args, f=function: f(*args)[0])
 
 
 def check_passes(names, image, size, stride, padding, dilation=1, groups=1):
@@ -86,7 +78,9 @@ def test_columns_stay_within_their_bound(name, shape, as_if_built):
     kernel = jax.ShapeDtypeStruct(((3,) * (len(shape) - 2)) + shape[-1:] * 2, "float32")
     op = functools.partial(getattr(jax_ops, name), padding=1, implementation="cuda")
     lines = lowered_text(with_gradients(op), x, x, kernel).splitlines()
-    calls = [line.rpartition(" : ")[2] for line in lines if "@jax_ops_" in line]
+    calls = [
+        line.rpartition(" : ")[2] for line in lines if re.search("@jax_ops_(im2col|col2im)", line)
+    ]
     tensors = [part.partition("xf32")[0] for call in calls for part in call.split("tensor<")[1:]]
     largest = max(np.prod([int(n) for n in tensor.split("x")]) for tensor in tensors)
     assert chunks.COLUMN_BYTES / 4 < 4 * largest <= chunks.COLUMN_BYTES

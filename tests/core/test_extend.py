@@ -54,6 +54,23 @@ LEFT_OUT = "second_last|indices|threads"
 ALONE, WHOLE = make(), make(forward=forward, backward=backward)
 
 
+def with_cosine(function):
+    return lambda x, scale: (function(x, scale), jnp.cos(wide(x, scale)[0]))
+
+
+def backward_from_cosine(wanted, x, scale, cosine, cotangent):
+    a, b, cosine, g = wide(*host_kernels.opaque(x, scale, cosine, cotangent))
+    return g * cosine * b[:, None], (g * jnp.sin(a)).sum(1)
+
+
+SAVING = make(
+    reference=with_cosine(reference),
+    forward=with_cosine(forward),
+    backward=backward_from_cosine,
+    residuals="row channel",
+)
+
+
 @pytest.fixture
 def kernels():
     with host_kernels.as_if_on_a_gpu():
@@ -106,9 +123,22 @@ def test_off_a_gpu_the_default_is_the_reference_and_cuda_is_refused():
 @pytest.mark.sampled
 @pytest.mark.parametrize("implementation", [None, "cuda"])
 @pytest.mark.parametrize("name", [n for n in CHECKS if not re.search(LEFT_OUT, n)])
-def test_kernels_get_every_convention(name, implementation, kernels):
+@pytest.mark.parametrize("op", [WHOLE, SAVING], ids=["plain", "residuals"])
+def test_kernels_get_every_convention(op, name, implementation, kernels):
     options = {"batched": [True, False], "implementation": implementation, "checks": name}
-    assert check_op(WHOLE, X, SCALE, **options) == (name,)
+    assert check_op(op, X, SCALE, **options) == (name,)
+
+
+def test_backward_reads_the_residuals_of_forward(kernels):
+    op = make(
+        reference=lambda x, scale: (reference(x, scale), x),
+        forward=lambda x, scale: (forward(x, scale), x + 7),
+        backward=lambda wanted, x, scale, residual, cotangent: (residual, None),
+        residuals="row channel",
+    )
+    y, pullback = jax.vjp(lambda x: op(x, SCALE), X)
+    assert_close(y, expected()[0])
+    assert_equal(pullback(y), [X + 7])
 
 
 @pytest.mark.parametrize(
@@ -241,6 +271,7 @@ def test_deterministic_follows_xla_flags(flags, resolved, monkeypatch):
         ({"independent": "batch"}, ValueError, "independent must name axes"),
         ({"indices": ["labels"]}, ValueError, "indices must be some of"),
         ({"auxiliary": 2}, ValueError, "auxiliary must be between 0 and 1"),
+        ({"residuals": "row"}, ValueError, "residuals must each have the independent axes"),
         ({"reference": None}, TypeError, "reference must be a function"),
         ({"backward": "wave_backward"}, TypeError, "backward must be a function"),
     ],
@@ -282,10 +313,28 @@ def test_mistakes_in_a_call(call, error, message):
     ],
 )
 def test_functions_that_break_their_contract(change, message):
+    op = make(**{"forward": forward, "backward": backward} | change)
     with pytest.raises(ValueError, match=f"^{message}"):
-        jax.eval_shape(
-            step(make(**{"forward": forward, "backward": backward} | change)), X, X, SCALE
-        )
+        jax.eval_shape(step(op, implementation="cuda"), X, X, SCALE)
+    with pytest.raises(ValueError, match=f"^{message}"):
+        lowered_text(step(op), X, X, SCALE)
+
+
+@pytest.mark.parametrize("name", ["forward", "backward"])
+def test_a_kernel_call_that_raises_matters_on_a_gpu_alone(name):
+    def refuse(*_):
+        raise NotImplementedError("too few channels")
+
+    op = make(**{"forward": forward, "backward": backward, name: refuse})
+    with jax.default_device("cpu"):
+        assert check_op(op, X, SCALE, batched=[True, False], checks="transforms/jit")
+    with pytest.raises(NotImplementedError, match="too few channels"):
+        lowered_text(step(op), X, X, SCALE)
+
+
+def test_kernel_calls_may_hold_constant_arrays(kernels):
+    op = make(forward=lambda x, scale: forward(x, scale) * np.ones((1, 1, 6), "float32"))
+    assert check_op(op, X, SCALE, batched=[True, False], checks="sharding/batch_auto")
 
 
 def test_include_dir_holds_the_headers():

@@ -2,16 +2,21 @@ import doctest
 import importlib
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 import types
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jax_ops
 from jax_ops import diagnostics
+from jax_ops._src import diagnostics as diagnostics_source
 from jax_ops._src.core import extension
+from tests.helpers import ROOT
 
 MODULES = [
     m.name for m in pkgutil.walk_packages(jax_ops.__path__, "jax_ops.") if "__" not in m.name
@@ -110,6 +115,60 @@ def test_a_build_without_kernels_says_why(monkeypatch):
     assert "built without its CUDA kernels: no g++" in extension._load()[1]
     monkeypatch.setitem(sys.modules, "jax_ops._unbuilt", None)
     assert f"imported from {Path(jax_ops.__file__).parent}" in extension._load()[1]
+
+
+def compiled_module(*handlers, **facts):
+    """Stands for `jax_ops._ffi`."""
+    facts = {"runtime_version": 13000, "architectures": "90", "left_out": ""} | facts
+    table = dict.fromkeys(handlers)
+    return types.SimpleNamespace(handlers=lambda: table, driver_version=lambda: 13000, **facts)
+
+
+@pytest.mark.skipif(extension.MODULE is None, reason="the kernels are not built")
+def test_the_module_lists_the_handlers_of_its_folders():
+    left_out = extension.MODULE.left_out.split()
+    sources = [path for path in ROOT.glob("ffi/*/*.cc") if path.parent.name not in left_out]
+    defined = re.findall(r"JAX_OPS_HANDLER\((\w+)", "".join(map(Path.read_text, sources)))
+    assert sorted(extension.MODULE.handlers()) == sorted(defined)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "reason"),
+    [("hinge roi", "the kernels of hinge, roi were left out"), ("", "no handler roi_forward")],
+)
+def test_a_call_of_a_handler_that_is_not_built(left_out, reason, monkeypatch):
+    monkeypatch.setattr(extension, "MODULE", compiled_module("nms", left_out=left_out))
+    x = np.ones(3, "float32")
+    assert "jax_ops_nms" in str(jax.make_jaxpr(lambda: extension.call("nms", [x], x))())
+    with pytest.raises(extension.NotBuilt, match=reason):
+        extension.call("roi_forward", [x], x)
+
+
+@pytest.mark.parametrize(("reason", "verdict"), [(None, "be used in part"), ("no", "not be used")])
+def test_the_report_names_the_ops_that_were_left_out(reason, verdict, monkeypatch):
+    monkeypatch.setattr(extension, "MODULE", compiled_module(left_out="hinge roi"))
+    monkeypatch.setattr(extension, "obstacle", lambda: None)
+    monkeypatch.setattr(diagnostics_source, "why_no_kernels", lambda: reason)
+    assert re.search(f"will {verdict}: .*hinge, roi were left out", diagnostics.report())
+
+
+@pytest.mark.parametrize(
+    ("ahead", "usable"), [((0, -1), True), ((0, 0), True), ((0, 1), False), ((1, -1), False)]
+)
+def test_a_module_that_is_newer_than_jaxlib_is_not_registered(ahead, usable, monkeypatch):
+    major, minor = extension.ffi_version()
+    module = compiled_module("nms", ffi_version=(major + ahead[0], minor + ahead[1]))
+    registered = []
+    monkeypatch.setitem(sys.modules, "jax_ops._ffi", module)
+    monkeypatch.setattr(
+        jax.ffi, "register_ffi_target", lambda name, *_, **__: registered.append(name)
+    )
+    loaded, reason = extension._load()
+    if usable:
+        assert (loaded, reason, registered) == (module, None, ["jax_ops_nms"])
+    else:
+        assert (loaded, registered) == (None, [])
+        assert re.search(f"against a newer jaxlib.* has {major}.{minor}. Upgrade JAX", reason)
 
 
 @pytest.mark.parametrize(("driver", "extra"), [(12040, "jax[cuda12]"), (13000, "jax[cuda13]")])

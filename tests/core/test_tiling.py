@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jax_ops._src.core import rows as row_kernels
+from jax_ops._src.rows import kernels as row_kernels
 from tests.helpers import native_library
 
 CARDS = {"T4": 64 * 1024, "A10": 99 * 1024, "A100": 163 * 1024, "H100": 227 * 1024}
@@ -32,7 +32,7 @@ def test_tiles_fit(library, card):
     for (classes, inner), itemsize, program in itertools.product(shapes(), (2, 4, 8), PROGRAMS):
         shape, (inputs, words, writes) = (3, int(classes), inner), program
         scratch, state = (
-            row_kernels.state_bytes(shape, itemsize, inputs, words),
+            row_kernels.scratch_bytes(shape, itemsize, inputs),
             words * max(itemsize, 4),
         )
         given = *shape, scratch, itemsize, inputs, state, writes, CARDS[card]

@@ -12,13 +12,14 @@ from tests import oracles
 from tests.cross_entropy.data import positive
 from tests.helpers import assert_close, with_gradients
 
+OPTIMISED = {"xla_backend_optimization_level": 3}
 PRODUCERS = {
     "product": lambda x: x * 0.3,
     "half": lambda x: (x * 0.3).astype("bfloat16"),
 }
 
 
-@pytest.mark.parametrize("count", [2, 37])
+@pytest.mark.parametrize("count", [2, 300])
 @pytest.mark.parametrize("producer", PRODUCERS)
 def test_equal_logits_whatever_is_fused_in_front(implementation, producer, count):
     x, labels = np.tile(1e10 * positive(0, (16, 1)), count), np.zeros(16, "int32")
@@ -29,12 +30,28 @@ def test_equal_logits_whatever_is_fused_in_front(implementation, producer, count
         (loss, np.log(count)),
         (functools.partial(loss, softcap=3.3e9), np.log(count)),
     ):
-        # The suite's default skips the optimisations that cause the trouble.
+        # Without a GPU the suite skips the optimisations that cause the trouble.
         got = jax.jit(
             lambda x, op=op: op(PRODUCERS[producer](x), implementation=implementation),
-            compiler_options={"xla_backend_optimization_level": 3},
+            compiler_options=OPTIMISED,
         )(x)
         assert_close(got, np.full(got.shape, expected), 2**-8 if got.itemsize == 2 else 1e-6)
+
+
+def test_gradients_of_equal_logits_whatever_is_fused_in_front(implementation):
+    x, labels = np.tile(1e10 * positive(0, (16, 1)), 300), np.zeros(16, "int32")
+    options = {"implementation": implementation}
+
+    def total(x):
+        x = x * 0.3
+        found = jax_ops.log_probs(x, labels, **options)
+        loss = jax_ops.cross_entropy(x, labels, reduction="sum", **options)
+        loss += jax_ops.divergence(x, np.zeros(x.shape, "float32"), reduction="sum", **options)
+        return loss + (found.entropy - found.log_probs).sum()
+
+    loss, gradient = jax.jit(jax.value_and_grad(total), compiler_options=OPTIMISED)(x)
+    assert_close(loss, 48 * np.log(300), 1e-6)
+    np.testing.assert_allclose(gradient, 0.6 * (1 / 300 - np.eye(300)[labels]), atol=1e-6)
 
 
 def confident(count):
@@ -44,7 +61,7 @@ def confident(count):
     return x + 3
 
 
-@pytest.mark.parametrize("count", [3, 1000])
+@pytest.mark.parametrize("count", [3, 2000])
 def test_a_dominant_class(implementation, count):
     x, labels, options = confident(count), np.ones(4, "int32"), {"implementation": implementation}
     expected, _ = oracles.softmax.softmax(x, log=True, cotangent=x)

@@ -8,7 +8,7 @@ from jax_ops._src.cross_entropy.op import CrossEntropy
 from jax_ops._src.row_loss.operands import Operands
 from jax_ops._src.row_loss.stored import Stored
 from jax_ops._src.softmax import cuda as softmax_calls
-from jax_ops._src.softmax.op import Options as Softmax
+from jax_ops._src.softmax.options import Options as Softmax
 from tests import expect
 from tests.cross_entropy.data import classes
 from tests.helpers import assert_close, normal

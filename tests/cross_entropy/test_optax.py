@@ -14,8 +14,8 @@ from tests.helpers import assert_close, measure, normal, with_gradients
 SHAPE = (3, 4, 5)
 
 
-def compare(name, implementation, labels, axis, where, dtype="float32"):
-    x = normal(0, SHAPE, dtype)
+def compare(name, implementation, labels, axis, where, dtype="float32", shape=SHAPE):
+    x = normal(0, shape, dtype)
     where = None if where is None else normal(2, where) < 0.3
     theirs = functools.partial(getattr(optax, name), labels=labels, axis=axis, where=where)
     ours = functools.partial(
@@ -41,6 +41,24 @@ def compare(name, implementation, labels, axis, where, dtype="float32"):
 )
 def test_probabilities(implementation, labels, axis, where):
     compare("softmax_cross_entropy", implementation, positive(1, labels), axis, where)
+
+
+@pytest.mark.parametrize(
+    ("logits", "axis", "where"),
+    [
+        ((4, 4), -1, (4, 4)),
+        ((4, 4), -1, (4,)),
+        ((4, 4), -2, (4,)),
+        ((4, 4), 1, (4, 4)),
+        ((4, 4), 0, None),
+        ((4, 4), None, (4, 4)),
+        ((4, 1), -1, None),
+    ],
+)
+def test_labels_with_more_axes(implementation, logits, axis, where):
+    """`axis` and `where` are read against the logits."""
+    labels = positive(1, (4, 4, 4))
+    compare("softmax_cross_entropy", implementation, labels, axis, where, shape=logits)
 
 
 def test_one_hot_integers(implementation):

@@ -1,6 +1,7 @@
 """Masks and traced options, and what a training step makes of the loss."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_ops
+from jax_ops import losses
 from tests import expect
 from tests.cross_entropy.data import classes, cross_entropy, in_blocks
 from tests.cross_entropy.test_ops import check
@@ -45,11 +47,11 @@ def test_each_example_of_a_vmap_has_its_own_options(implementation, dtype):
             x, labels, implementation=implementation, **options
         )
 
-    losses, gradients = jax.jit(jax.vmap(step))(factors)
+    values, gradients = jax.jit(jax.vmap(step))(factors)
     for i, factor in enumerate(factors):
         options = {name: float(factor) * value for name, value in SCALARS.items()}
         assert_close(
-            (losses[i], gradients[i]), expect.cross_entropy(x, labels, cotangent=1, **options)
+            (values[i], gradients[i]), expect.cross_entropy(x, labels, cotangent=1, **options)
         )
 
 
@@ -108,30 +110,101 @@ def test_the_derivative_by_a_softmaxs_temperature(x64, implementation):
 
 
 LABELS = classes(1, (4,), 8)
-# Each with the factor of its gradient, and the number of its kernel calls.
-STEPS = {
-    "plain": (lambda loss: loss, 1, 1),
-    "summed": (lambda loss: lambda x: loss(x) + x[0, 0].astype("float32") * 0, 1, 1),
-    "divided": (lambda loss: lambda x: loss(x) / 3, 1 / 3, 2),
-    "divided outside a jit": (lambda loss: lambda x: jax.jit(loss)(x) / 4, 1 / 4, 1),
-    "checkpointed": (lambda loss: jax.checkpoint(lambda x: loss(x) / 3), 1 / 3, 2),
-    "mapped": (lambda loss: lambda x: jax.vmap(loss)(x[None])[0] / 4, 1 / 4, 1),
+mean = functools.partial(cross_entropy, labels=LABELS)
+STEPS = {  # Each with the factor of its gradient.
+    "plain": (lambda loss: loss, 1),
+    "divided": (lambda loss: lambda x: loss(x) / 8, 1 / 8),
+    "divided outside a jit": (lambda loss: lambda x: jax.jit(loss)(x) / 4, 1 / 4),
+    "checkpointed": (lambda loss: jax.checkpoint(lambda x: loss(x) / 4), 1 / 4),
+    "mapped": (lambda loss: lambda x: jax.vmap(loss)(x[None])[0] / 4, 1 / 4),
+    "scale": (lambda loss: functools.partial(loss, scale=1 / 3), 1 / 3),
 }
 
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_scaled_loss(route, name):
-    (wrap, factor, _), x = STEPS[name], normal(0, (4, 8), "bfloat16")
-    step = jax.value_and_grad(wrap(lambda x: cross_entropy(x, LABELS, implementation=route)))
+    (wrap, factor), x = STEPS[name], normal(0, (4, 8), "bfloat16")
+    step = jax.value_and_grad(wrap(functools.partial(mean, implementation=route)))
     loss, (gradient,) = expect.cross_entropy(x, LABELS, cotangent=factor)
     assert_close(jax.jit(step)(x), (loss.map(lambda a: a * factor), gradient))
 
 
 @pytest.mark.parametrize("name", [name for name in STEPS if name != "checkpointed"])
-def test_a_second_pass_takes_the_place_of_a_scaling(as_if_built, name):
-    wrap, _, calls = STEPS[name]
-    step = jax.value_and_grad(wrap(lambda x: cross_entropy(x, LABELS)))
-    assert kernel_calls(step, normal(0, (4, 8), "bfloat16")) == ["cross_entropy"] * calls
+@pytest.mark.parametrize(("dtype", "calls"), [("bfloat16", 1), ("float16", 2)])
+def test_only_float16_takes_a_second_pass(as_if_built, name, dtype, calls):
+    step = jax.value_and_grad(STEPS[name][0](mean))
+    assert kernel_calls(step, normal(0, (4, 8), dtype)) == ["cross_entropy"] * calls
+
+
+def test_a_traced_scale_takes_no_second_pass(as_if_built):
+    step = jax.value_and_grad(lambda x, scale: mean(x, scale=scale))
+    assert kernel_calls(step, normal(0, (4, 8), "bfloat16"), 0.5) == ["cross_entropy"]
+
+
+SCALED = {
+    "cross_entropy": mean,
+    "divergence": lambda x, **options: jax_ops.divergence(x, normal(3, (4, 8)), **options),
+    "linear_cross_entropy": lambda x, **options: jax_ops.linear_cross_entropy(
+        x, normal(3, (8, 9)), LABELS, **options
+    ),
+    "linear_divergence": lambda x, **options: jax_ops.linear_divergence(
+        x, normal(3, (8, 9)), normal(4, (4, 2)), normal(5, (2, 9)), **options
+    ),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", SCALED)
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_scale_multiplies_the_loss(implementation, name, reduction):
+    loss = functools.partial(SCALED[name], reduction=reduction, implementation=implementation)
+
+    def derivatives(function):
+        args = normal(0, (4, 8)), np.float32(-0.3)
+        return jax.jit(lambda *a: [jax.value_and_grad(function, n)(*a) for n in (0, 1)])(*args)
+
+    got = derivatives(lambda x, scale: loss(x, scale=scale).sum())
+    expected = derivatives(lambda x, scale: scale * loss(x).sum())
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6), got, expected)
+
+
+def test_a_bad_label_leaves_the_gradient_of_the_scale_finite():
+    def loss(scale):
+        return cross_entropy(jnp.zeros((2, 4)), np.int32([0, 9]), reduction="none", scale=scale)
+
+    value, pullback = jax.vjp(loss, 2.0)
+    np.testing.assert_allclose(value, [2 * np.log(4), np.nan], rtol=1e-6)
+    np.testing.assert_allclose(pullback(jnp.ones(2))[0], np.log(4), rtol=1e-6)
+
+
+def test_a_pullback_that_another_program_rebuilds(route):
+    """As the stages of a pipeline do."""
+    x = normal(0, (4, 8))
+
+    def forward(x):
+        return jax.vjp(functools.partial(mean, implementation=route), x)[1]
+
+    leaves = jax.jit(lambda x: jax.tree.leaves(forward(x)))(x)
+    tree = jax.tree.structure(jax.eval_shape(forward, x))
+    gradient = jax.jit(lambda leaves: jax.tree.unflatten(tree, leaves)(jnp.float32(0.25)))(leaves)
+    assert_close(gradient, expect.cross_entropy(x, LABELS, cotangent=0.25)[1])
+
+
+def test_two_threads_differentiate_one_jit(route):
+    x, quarter = normal(0, (4, 8)), jax.jit(lambda x: mean(x, implementation=route) / 4)
+    ways = lambda x: jax.vjp(quarter, x)[1](jnp.float32(1)), jax.jit(jax.grad(quarter, (0,)))
+    device = jax.default_device.value  # Each thread has its own.
+    with ThreadPoolExecutor(2) as pool:
+        for gradient in pool.map(lambda way: jax.default_device(device)(way)(x), ways):
+            assert_close(gradient, expect.cross_entropy(x, LABELS, cotangent=0.25)[1])
+
+
+def test_a_gradient_does_not_depend_on_earlier_calls(route):
+    x = normal(0, (4, 8), "bfloat16")
+    fresh, used = (jax.jit(lambda x: mean(x, implementation=route) / 3) for _ in range(2))
+    expected = jax.jit(jax.grad(fresh))(x)
+    jax.vjp(used, x)
+    np.testing.assert_array_equal(jax.jit(jax.grad(used))(x), expected)
 
 
 @pytest.mark.parametrize("factors", [(1, 3), (3, 1)])
@@ -152,16 +225,23 @@ LOSSES = {
     "rows": lambda x, **options: cross_entropy(x, LABELS, reduction="none", **options).sum(),
     "log_probs": lambda x, **options: jax_ops.log_probs(x, LABELS, **options).log_probs.sum(),
     "divergence": lambda x, **options: jax_ops.divergence(x, normal(3, (4, 8)), **options),
+    "optax": lambda x, **options: losses.softmax_cross_entropy(x, np.eye(4, 8), **options).sum(),
+    "optax-integers": lambda x, **options: losses.softmax_cross_entropy_with_integer_labels(
+        x, LABELS, **options
+    ).sum(),
 }
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_the_gradient_overwrites_logits_that_the_program_made(as_if_built, name):
-    """XLA would copy an argument, to keep it whole."""
-    x, loss = normal(0, (4, 8)), LOSSES[name]
-    assert "output_operand_alias" in lowered_text(jax.value_and_grad(lambda x: loss(x * 2)), x)
-    step = jax.value_and_grad(lambda x: loss(x.reshape(4, 8)))
-    assert "output_operand_alias" not in lowered_text(step, x.ravel())
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_overwrite_logits(as_if_built, name, overwrite):
+    step = jax.value_and_grad(functools.partial(LOSSES[name], overwrite_logits=overwrite))
+    assert ("output_operand_alias" in lowered_text(step, normal(0, (4, 8)))) == overwrite
+
+
+def test_caffe2_leaves_the_logits_to_its_softmax(as_if_built):
+    step = jax.grad(lambda x: jax_ops.softmax_with_loss(x, LABELS)[::-1], has_aux=True)
+    assert "output_operand_alias" not in lowered_text(step, normal(0, (4, 8)))
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -175,3 +255,12 @@ def test_other_readers_of_the_logits_see_them_whole(implementation, name):
     gradient, logits = jax.jit(jax.grad(with_logits, has_aux=True))(x)
     np.testing.assert_array_equal(logits, x)
     np.testing.assert_allclose(gradient, jax.grad(loss)(x), atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["mean", "optax-integers", "log_probs", "divergence"])
+def test_a_reference_keeps_no_copy_of_the_logits_on_a_cpu(name):
+    x = normal(0, (4, 2**16))
+    loss = {"divergence": lambda x: jax_ops.divergence(x, x)}.get(name, LOSSES[name])
+    with jax.default_device("cpu"):
+        compiled = jax.jit(loss).lower(x).compile({"xla_backend_optimization_level": 3})
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 2

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 import jax_ops
-from tests import expect
+from tests import expect, oracles
 from tests.cross_entropy.data import divergence, in_blocks, positive
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 
@@ -96,6 +96,51 @@ def test_a_probability_that_underflows(implementation, kind):
     assert loss == 0
     assert not gradient.any()
     check(divergence, implementation, x, x[::-1], kind=kind)
+
+
+def fused(x, teacher, **options):
+    same = jnp.eye(x.shape[-1], dtype=x.dtype), jnp.eye(teacher.shape[-1], dtype=x.dtype)
+    options |= {"chunk_size": 3, "chunk_axis": "classes"}
+    return jax_ops.linear_divergence(x, same[0], teacher, same[1], **options)
+
+
+@each_kind
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "op", [divergence, in_blocks(divergence, 2), fused], ids=["whole", "split", "fused"]
+)
+def test_nearly_equal_rows(implementation, op, kind):
+    """Their divergence is less than the rounding of its terms, and their gradient is not."""
+    teacher = normal(0, (64, 6))
+    x = teacher + 1e-4 * normal(1, teacher.shape)
+    options = {"kind": kind, "reduction": "none"}
+    step = with_gradients(lambda x: op(x, teacher, implementation=implementation, **options))
+    loss, (gradient,) = jax.jit(step)(np.ones(64, "float32"), x)
+    assert loss.min() >= 0
+    assert loss.max() < 1e-6
+    _, (expected, _) = oracles.divergence.divergence(x, teacher, cotangent=1, **options)
+    np.testing.assert_allclose(gradient, expected, atol=4e-7)
+    assert np.abs(gradient).max(1).min() > 0
+
+
+@pytest.mark.parametrize("op", [divergence, fused], ids=["whole", "fused"])
+@pytest.mark.parametrize("width", [5, 11])
+def test_a_teacher_padded_to_another_width(implementation, op, width):
+    x, teacher = normal(0, (3, 8)), normal(1, (3, width))
+    step = jax.value_and_grad(
+        lambda x: op(x, teacher, num_classes=5, implementation=implementation)
+    )
+    loss, (gradient, _) = expect.divergence(
+        x, np.pad(teacher[:, :5], ((0, 0), (0, 3))), cotangent=1, num_classes=5
+    )
+    assert_close(jax.jit(step)(x), (loss, gradient))
+
+
+@pytest.mark.parametrize(("op", "name"), [(divergence, "logits"), (fused, "kernel")])
+@pytest.mark.parametrize("num_classes", [None, 6])
+def test_a_teacher_must_have_every_class(op, name, num_classes):
+    with pytest.raises(ValueError, match=f"^teacher_{name} must.*num_classes"):
+        op(normal(0, (3, 8)), normal(1, (3, 5)), num_classes=num_classes)
 
 
 @whole_and_split

@@ -398,7 +398,12 @@ def test_axes_longer_than_a_grid(images, length, channels, outputs, extra):
     x, parameters = normal(0, (images, length, channels)), trees(1, (outputs, 1), 6, 2, extra=extra)
     op = functools.partial(jax_ops.hinge_conv, kernel_size=2, padding=1)
     kernel, xla = (functools.partial(op, implementation=name) for name in ("cuda", "xla"))
-    assert_close(run(kernel, x, parameters)[1], expect.alike(run(xla, x, parameters)[1]))
+    cotangent, got = run(kernel, x, parameters)
+    # In float32 the reference's scatter would add an error of its own, over 70,000 terms.
+    with jax.enable_x64():
+        wide = jax.tree.map(lambda a: np.float64(a) if a.dtype == "float32" else a, (x, parameters))
+        _, expected = run(xla, *wide, cotangent=np.float64(cotangent))
+    assert_close(got, expect.alike(expected))
 
 
 def test_memory_of_the_reference_does_not_grow_with_channels_or_depth():

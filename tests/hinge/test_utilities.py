@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_ops
 from jax_ops import hinge
 from tests.helpers import assert_close, assert_equal, normal
 from tests.hinge.data import trees
@@ -150,3 +151,31 @@ def test_median_thresholds_at_the_edges():
     neighbours, root = np.float32([[1 + 2**-23], [1 + 2**-22]]), ordinals[:1, :1]
     thresholds = hinge.median_thresholds(neighbours, root)
     assert hinge.reachability(neighbours, thresholds, root).tolist() == [[1, 1]]
+
+
+X, ONE = normal(0, (3, 2)), np.ones((3, 1), "float32")
+SHALLOW = {
+    "forest": lambda *a, **o: jax_ops.hinge_forest(X, *a, **o),
+    "mixed": lambda *a, **o: jax_ops.hinge_forest(X, *a, mix=ONE[: len(a[0])], **o),
+    "conv": lambda *a, **o: jax_ops.hinge_conv(X[..., None], *(p[:, None] for p in a), 2, **o),
+    "leaf_map": lambda *a, **o: hinge.leaf_map(X, *a[:2], **o),
+    "margin_map": lambda *a, **o: hinge.margin_map(X, *a[:2], **o),
+    "reachability": lambda *a, **o: hinge.reachability(X, *a[:2], **o),
+    "median_thresholds": lambda *a, **o: hinge.median_thresholds(X, a[1], **o),
+    "fix_thresholds": lambda *a, **_: hinge.fix_thresholds(*a[:2]),
+    "init": lambda *a, **o: hinge.init(KEY, 2, len(a[0]), 1, **o),
+}
+
+
+@each_kind
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [(n, c) for n in SHALLOW for c in (2, 0) if c or n not in ("conv", "init")],
+)
+def test_loops_without_a_turn_run_with_jit_disabled(name, count, kind):
+    """Trees of depth 1 have no level below the root, and a forest may have no tree."""
+    arrays = trees(0, (count,), 1, 2, kind=kind)
+    with jax.disable_jit():
+        got = SHALLOW[name](*arrays, kind=kind)
+    assert_close(got, SHALLOW[name](*arrays, kind=kind))

@@ -14,7 +14,7 @@ from tests.helpers import normal
 
 X = normal(0, (2, 5, 6, 4))
 NEEDED = {"HingeConv": {"depth": 2}, "FullConv": {}, "Conv": {}, "ConvTranspose": {}}
-NNX_LAYERS = [name for name in jax_ops.nnx.__all__ if name != "Ordinals"]
+NNX_LAYERS = [name for name in jax_ops.nnx.__all__ if name not in ("Ordinals", "accelerate")]
 each_api = pytest.mark.parametrize("api", ["nnx", "linen"])
 
 
@@ -77,7 +77,8 @@ def test_a_misspelt_keyword_names_the_public_class(api, name):
 def test_signatures_spell_out_their_arguments(name):
     layer = getattr(jax_ops.nnx, name)
     parameters = inspect.signature(layer).parameters
-    assert {"in_features", "dtype", "implementation", "rngs"} <= set(parameters)
+    features = "num_features" if name.endswith("Norm") else "in_features"  # As in Flax.
+    assert {features, "dtype", "implementation", "rngs"} <= set(parameters)
     assert not {p.kind for p in parameters.values()} & {
         inspect.Parameter.VAR_POSITIONAL,
         inspect.Parameter.VAR_KEYWORD,

@@ -113,6 +113,29 @@ def test_implementation_reaches_the_op(name, as_if_built):
     assert kernel_calls(layer.clone(implementation="cuda").apply, variables, X)
 
 
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "FullConv"])
+def test_set_attributes_changes_the_implementation(name, as_if_built):
+    layer = getattr(jax_ops.nnx, name)(4, 6, (3, 3), implementation="xla", rngs=nnx.Rngs(0))
+    model = nnx.Sequential(layer)
+    state = nnx.state(model)
+    for implementation in ("cuda", "xla"):
+        model.set_attributes(implementation=implementation)
+        copy = nnx.clone(model)
+        assert copy.layers[0].implementation == implementation
+        assert bool(kernel_calls(lambda x, copy=copy: copy(x), X)) == (implementation == "cuda")
+        assert jax.tree.structure(nnx.state(model)) == jax.tree.structure(state)
+
+
+def test_set_attributes_keeps_a_convolution_of_your_own():
+    own = functools.partial(lax.conv_general_dilated)
+    layer = jax_ops.nnx.Conv(4, 6, (3, 3), conv_general_dilated=own, rngs=nnx.Rngs(0))
+    layer.set_attributes(implementation="xla")
+    assert layer.conv_general_dilated is own
+    for value, message in (("cuda", "your own"), ("gpu", "implementation must be")):
+        with pytest.raises(ValueError, match=message):
+            layer.set_attributes(implementation=value)
+
+
 def test_linen_names_its_layers_as_flax_does():
     class Model(linen.Module):
         @linen.compact

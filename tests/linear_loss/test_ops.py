@@ -138,12 +138,27 @@ def test_mistakes(change):
         jax_ops.linear_cross_entropy(**arguments | change)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("axis_name", 0),
+        ("axis_name", ("classes", 1)),
+        ("axis_name", "unbound"),
+        ("logits_dtype", jnp.ones(2)),
+        ("logits_dtype", np.ones(())),
+    ],
+)
+def test_a_value_of_the_wrong_kind(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must"):
+        linear_cross_entropy(*arrays((4,)), **{name: value})
+
+
 def test_keywords_are_spelled_out():
     fused, plain = (
         {name: p.default for name, p in inspect.signature(op).parameters.items()}
         for op in (jax_ops.linear_cross_entropy, jax_ops.cross_entropy)
     )
-    assert dict(plain.items() - fused.items()).keys() == {"logits", "where"}
+    assert dict(plain.items() - fused.items()).keys() == {"logits", "where", "overwrite_logits"}
     with pytest.raises(TypeError, match=r"^linear_cross_entropy\(\) .* 'smoothing'"):
         linear_cross_entropy(*arrays((4,)), smoothing=0.1)
     assert linear_cross_entropy(*arrays((4,)), axis=-1) == linear_cross_entropy(*arrays((4,)))

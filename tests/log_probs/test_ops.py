@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 
 import jax_ops
 from tests import expect
-from tests.cross_entropy.data import classes, in_blocks, log_probs
+from tests.cross_entropy.data import classes, in_blocks, linear_log_probs, log_probs
 from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 
 whole_and_split = pytest.mark.parametrize(
@@ -118,3 +118,22 @@ def test_each_pass_is_one_kernel_call(as_if_built):
 def test_mistakes(change, error):
     with pytest.raises(error, match=f"^{next(iter(change))} must"):
         jax_ops.log_probs(**{"logits": np.ones((2, 3)), "indices": np.ones(2, int)} | change)
+
+
+def fused(x, indices, **options):
+    return linear_log_probs(x, jnp.eye(6), indices, None, chunk_size=4, **options)
+
+
+@pytest.mark.parametrize(
+    "op", [log_probs, in_blocks(log_probs, 1), fused], ids=["whole", "split", "fused"]
+)
+@pytest.mark.parametrize("ignore_index", [0, 7, None])
+@pytest.mark.sampled
+def test_ignore_index(implementation, op, ignore_index):
+    """It may be a class, and -100 is then out of range like any other."""
+    x, indices = normal(0, (4, 6)), np.int32([[0, 1], [0, 0], [7, 2], [-100, 3]])
+    cotangent, options = normal(1, (4, 4)), {"ignore_index": ignore_index}
+    step = with_gradients(functools.partial(op, implementation=implementation, **options))
+    usual = np.where(indices == ignore_index, -100, np.where(indices == -100, -1, indices))
+    expected = expect.log_probs(x, usual, cotangent=cotangent)
+    assert_close(jax.jit(step)(cotangent, x, indices), expected)

@@ -16,6 +16,8 @@ LINES = {
     "lhtan": ([0, 1], [0, 1], [0.001, 1, 0.001]),
     "plse": ([-4, 4], [0, 1], [0.01, 0.125, 0.01]),
 }
+SLOPES_AT_NAN = {name: slopes[0] for name, (_, _, slopes) in LINES.items()}
+SLOPES_AT_NAN |= {"hardtan": 1, "plse": 0.125, "stair": 1}
 NAMES = [*LINES, "stair", "logistic", "loggy", "tanh", "elu", "selu", "gelu", "swish", "mish"]
 NAMES += ["hard_mish", "hard_swish", "gelu_exact"]
 
@@ -74,8 +76,9 @@ def point(name, x, alpha=None):
     """The value and the slope."""
     with np.errstate(all="ignore"):
         x = np.asarray(x, np.float64)
-        results = (_line if name in LINES else _curve)(name, x, alpha)
-    return tuple(np.where(np.isnan(x), np.nan, result) for result in results)
+        value, slope = (_line if name in LINES else _curve)(name, x, alpha)
+    at_nan = alpha if name == "leaky" and alpha is not None else SLOPES_AT_NAN.get(name, np.nan)
+    return np.where(np.isnan(x), np.nan, value), np.where(np.isnan(x), at_nan, slope)
 
 
 def activation(x, *, name, cotangent, alpha=None):

@@ -13,7 +13,9 @@ def _sequence_starts(ids, steps, oldest):
     return starts
 
 
-def causal_conv(x, kernel, bias=None, ids=None, state=None, *, cotangent, activation="linear"):
+def causal_conv(
+    x, kernel, bias=None, ids=None, state=None, lengths=None, *, cotangent, activation="linear"
+):
     """The result and the gradients. With a pair of cotangents, the next state is a result too."""
     (batch, steps, channels), lags = x.shape, len(kernel) - 1
     paired = isinstance(cotangent, tuple | list)
@@ -37,10 +39,14 @@ def causal_conv(x, kernel, bias=None, ids=None, state=None, *, cotangent, activa
             for j in seen:
                 d_taps[j] += d_z * inputs[n, t + j]
                 d_inputs[n, t + j] += d_z * taps[j]
+        length = steps if lengths is None else int(lengths[n])
+        if not 0 <= length <= steps:
+            kept[n] = np.nan
+            continue
         for j in range(lags):
-            if paired and steps - lags + j >= starts[-1]:
-                kept[n, j] = inputs[n, steps + j]
-                d_inputs[n, steps + j] += d_kept[n, j]
+            if paired and length - lags + j >= starts[max(length - 1, 0)]:
+                kept[n, j] = inputs[n, length + j]
+                d_inputs[n, length + j] += d_kept[n, j]
 
     gradients = d_inputs[:, lags:], d_taps.reshape(kernel.shape), d_bias, d_inputs[:, :lags]
     pairs = zip(gradients, (x, kernel, bias, state), strict=True)

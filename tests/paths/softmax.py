@@ -4,7 +4,7 @@ from unittest import mock
 import jax
 
 import jax_ops
-from jax_ops._src.core import rows as row_kernels
+from jax_ops._src.rows import kernels as row_kernels
 from tests import expect
 from tests.helpers import normal
 from tests.paths.case import Case

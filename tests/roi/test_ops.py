@@ -95,21 +95,6 @@ def test_torchvision_ops(
         check(name, features, boxes, output_size, implementation, **common, **geometry)
 
 
-@pytest.fixture
-def optimised_on_a_gpu():
-    """Compiles as for a user.
-
-    Without optimisations, JAX 0.11.2 on an H200 gave -inf in a float64 maximum. XLA's final program
-    for that case gives the right values on a CPU, so the fault lies below it.
-    """
-    name = "jax_disable_most_optimizations"
-    before = jax.config.values[name]
-    jax.config.update(name, before and jax.default_backend() == "cpu")
-    yield
-    jax.config.update(name, before)
-
-
-@pytest.mark.usefixtures("optimised_on_a_gpu")
 @given(size=sizes, output_size=bins, bank=st.sampled_from([1, 3, 4]), dtype=dtypes, common=common)
 def test_light_head(implementation, size, output_size, bank, dtype, common):
     with jax.enable_x64(dtype == "float64"):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jax_ops
 from tests import expect
-from tests.helpers import assert_close, assert_equal, kernel_calls, measure, normal, with_gradients
+from tests.helpers import assert_close, assert_equal, measure, normal, with_gradients
 
 both = pytest.mark.parametrize("log", [False, True])
 
@@ -77,13 +77,34 @@ def test_small_probabilities_are_accurate(implementation):
     assert_close(jax_ops.softmax(x, implementation=implementation), expected, rtol=5e-7)
 
 
-def test_softmax_keeps_its_result_and_has_a_forward_mode_kernel(as_if_built):
+@pytest.mark.parametrize("second", [0, -1e-30, -1e-8, -0.3, -0.5, -1, -18])
+def test_log_softmax_counts_ties_and_near_ties_once(implementation, second):
+    x = np.float32([second, 0, second, -30])
+    rest = np.exp(np.float64(x[[0, 2, 3]])).sum()
+    got = jax_ops.log_softmax(x, implementation=implementation)
+    # The kernels' sum takes powers of two, whose exponent is rounded.
+    exponent = abs(second) * 2**-24 if implementation == "cuda" else 0
+    np.testing.assert_allclose(got, x - np.log1p(rest), rtol=5e-7 + exponent)
+
+
+@both
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the fusions of a CPU")
+def test_the_reference_keeps_no_copy(log):
+    x = normal(0, (64, 4096))
+    op = functools.partial(jax_ops.log_softmax if log else jax_ops.softmax, implementation="xla")
+    plain = jax.nn.log_softmax if log else jax.nn.softmax
+    ours, theirs = (
+        jax.jit(with_gradients(f)).lower(x, x).compile().memory_analysis().temp_size_in_bytes
+        for f in (op, plain)
+    )
+    assert ours < theirs + x.nbytes / 2
+
+
+def test_softmax_keeps_its_result(route):
     x = jnp.asarray(normal(0, (4, 8)))
-    y, pullback = jax.vjp(jax_ops.softmax, x)
+    y, pullback = jax.vjp(functools.partial(jax_ops.softmax, implementation=route), x)
     (kept,) = jax.tree.leaves(pullback)
     assert np.array_equal(kept, y)
-    calls = kernel_calls(lambda x: jax.jvp(jax_ops.softmax, (x,), (x,)), x)
-    assert calls == ["softmax_backward", "softmax_forward"]
 
 
 @pytest.mark.parametrize(

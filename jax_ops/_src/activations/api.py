@@ -9,9 +9,10 @@ from jax.typing import ArrayLike
 
 from jax_ops._src.activations import op
 from jax_ops._src.activations.formulas import ALIASES, ALPHAS, NAMES
-from jax_ops._src.activations.op import Activation, Normalization
-from jax_ops._src.core import checks, rows
+from jax_ops._src.activations.options import Activation, Normalization
+from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
+from jax_ops._src.rows import kernels as row_kernels
 
 
 def check_name(name: str, argument: str = "name") -> str:
@@ -41,7 +42,8 @@ def activation(
 ) -> jax.Array:
     """One of Darknet's activations, with its true derivative.
 
-    An infinite `x` gives the limit, and NaN gives NaN.
+    An infinite `x` gives the limit, and NaN gives NaN. A piecewise linear function has a finite
+    slope at NaN, as in `jax.nn`.
 
     Args:
       x: An array of any shape.
@@ -52,8 +54,7 @@ def activation(
       alpha: A Python number that replaces the 0.1 of leaky, or scales the negative side of elu.
         The other names refuse it.
       implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA fuses into its
-        neighbours. It takes the kernels if nothing before it can fuse and XLA's loop is slow on
-        the shape, as on a large odd one.
+        neighbours.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -80,8 +81,8 @@ def gated_activation(
       name: As for `activation`.
       alpha: As for `activation`.
       axis: The axis to split. A pair ignores it.
-      implementation: `"cuda"` or `"xla"`. None takes the kernels for one array, wherever they can
-        run. For a pair it chooses as `activation` does.
+      implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA can fuse, except for
+        the backward pass of one array.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -135,7 +136,7 @@ def scale_bias_activation(
       alpha: As for `activation`.
       channel_axis: -1 or 1.
       implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA can fuse, except for
-        the backward pass of a curved activation, and where `activation` takes the kernels.
+        the backward pass of a curved activation.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -218,6 +219,6 @@ def _normalize(
     x = checks.floating("x", x)
     axis = checks.channel_axis(channel_axis, x.shape)
     if isinstance(x.shape[axis], int):
-        checks.integer("the number of channels of x", x.shape[axis], 1, rows.MAX_CLASSES)
+        checks.integer("the number of channels of x", x.shape[axis], 1, row_kernels.MAX_CLASSES)
     darknet = checks.choice("gradient", gradient, ("exact", "darknet")) == "darknet"
     return op.normalize(Normalization(axis, softmax, subtract_max, darknet), implementation, x)

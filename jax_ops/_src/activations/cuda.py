@@ -1,23 +1,18 @@
 """The calls of the activation kernels. Each handler runs backward if it is given a cotangent."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._src.activations.options import Activation, Normalization
 from jax_ops._src.core import extension
-from jax_ops._src.core import rows as row_kernels
 from jax_ops._src.core.op import Arrays
 from jax_ops._src.core.vmap import fold, unfold, vmap_size_of
-
-if TYPE_CHECKING:
-    from jax_ops._src.activations.op import Activation, Normalization
-
+from jax_ops._src.rows import kernels as row_kernels
 
 VmapSizes = Sequence[int | None]
 
@@ -75,7 +70,7 @@ class _Tile(NamedTuple):
     depth: int
 
     @classmethod
-    def of(cls, size: Any, period: int, pack: int, depth: int) -> _Tile:
+    def of(cls, size: Any, period: int, pack: int, depth: int) -> "_Tile":
         row = math.lcm(period, pack)
         # Any tile gives the right result, so a symbolic size gets a guess.
         rows = -(-size // row) if isinstance(size, int) else 1024
@@ -144,6 +139,4 @@ def normalize(options: Normalization, vmap_sizes: VmapSizes, *args: jax.Array) -
     """The result, or given a cotangent too, the gradient."""
     flags = {name: getattr(options, name) for name in ("softmax", "subtract_max", "darknet")}
     axes = options.axis, options.axis + 1
-    return (
-        row_kernels.map_rows("normalize_channels", *axes, vmap_sizes[0], args, 4, options=flags),
-    )
+    return (row_kernels.map_rows("normalize_channels", *axes, vmap_sizes[0], args, options=flags),)

@@ -1,7 +1,8 @@
 """Each activation's value and slope. ffi/activations/formulas.cuh has them in CUDA.
 
 None takes more than one exponential and one division, and XLA removes whichever of the two results
-is not used. Comparisons are written so that NaN reaches the value. Each side of a `where` is
+is not used. Comparisons are written so that NaN reaches the value. A piecewise linear function has
+a finite slope there, which is that of `jax.nn` if it has the function. Each side of a `where` is
 smooth, so that JAX can differentiate a slope again.
 """
 
@@ -23,6 +24,7 @@ ALIASES = {"silu": "swish", "sigmoid": "logistic", "revleaky": "leaky"}
 ALPHAS = {"leaky": 0.1, "elu": 1.0}  # Those that take an alpha, and its default.
 # Those whose slope takes an exponential.
 CURVED = ("logistic", "loggy", "tanh", "elu", "selu", "gelu", "swish", "mish", "gelu_exact")
+FLAT = ("relu", "relu6", "hardtan", "stair")  # Those whose slope is either 0 or 1.
 COARSE = ("gelu_exact",)  # Those whose slope for a half type is far less accurate than float32.
 FAR = 800  # From minus this on, the exponential is 0 in every dtype.
 GELU = 2 * 0.797885, 2 * 0.035677
@@ -56,7 +58,13 @@ def value(name: str, alpha: float, dtype: Any, x: jax.Array) -> jax.Array:
 
 def slope(name: str, alpha: float, dtype: Any, x: jax.Array) -> jax.Array:
     found = getattr(_Formulas(jnp.dtype(dtype).itemsize, 1, alpha), name)(x).slope
-    return jnp.where(jnp.isnan(x), jnp.nan, jnp.asarray(found, x.dtype))
+    return jnp.asarray(found, x.dtype)
+
+
+def tangent(name: str, alpha: float, dtype: Any, x: jax.Array, change: jax.Array) -> jax.Array:
+    """The slope times `change`. A flat piece passes nothing on, not even NaN."""
+    found = slope(name, alpha, dtype, x)
+    return jnp.where(found > 0, change, 0) if name in FLAT else found * change
 
 
 class _Power(NamedTuple):
@@ -81,16 +89,16 @@ class _Formulas(NamedTuple):
     alpha: float
 
     def linear(self, x: jax.Array) -> Point:
-        return Point(x, 1)
+        return Point(x, jnp.ones_like(x))
 
     def relu(self, x: jax.Array) -> Point:
         return Point(jnp.maximum(x, 0), x > 0)
 
     def relu6(self, x: jax.Array) -> Point:
-        return _clipped(x, 0, 6)
+        return Point(jnp.clip(x, 0, 6), (x > 0) & (x < 6))
 
     def hardtan(self, x: jax.Array) -> Point:
-        return _clipped(x, -1, 1)
+        return Point(jnp.clip(x, -1, 1), ~(abs(x) >= 1))
 
     def leaky(self, x: jax.Array) -> Point:
         return _bent(x, self.alpha, 1)
@@ -133,10 +141,9 @@ class _Formulas(NamedTuple):
     def tanh(self, x: jax.Array, rate: float = 1) -> Point:
         """Of `rate * x`. XLA's own is an approximation, which is good enough for half types."""
         t = abs(x) * (-2 * rate)
-        (scaled, _, unit), m = self.power(t), self.expm1(t)
-        inverse = 1 / (2 + m)
-        found = jnp.tanh(rate * x) if self.itemsize == 2 else jnp.where(x < 0, m, -m) * inverse
-        return Point(found, inverse**2 * scaled * (4 * rate * unit))
+        m = self.expm1(t)
+        found = jnp.tanh(rate * x) if self.itemsize == 2 else jnp.where(x < 0, m, -m) / (2 + m)
+        return Point(found, 4 * rate * self.logistic(t).slope)
 
     def loggy(self, x: jax.Array) -> Point:
         return self.tanh(x, 0.5)
@@ -184,16 +191,22 @@ class _Formulas(NamedTuple):
         near = jnp.clip(x, -FAR, 20)
         e, lift, _ = self.power(near)
         upper, two = e * (e + 2 * lift), 2 * lift * lift
-        inverse = self.inverse(upper + two)
+        found = jnp.where(x > 20, x, near * upper * self.inverse(upper + two))
+        # The divisor as a sum of squares uses `e` less often, so XLA keeps fewer terms in memory.
         # In this order no product underflows when JAX differentiates the slope again.
-        slope = e * ((e + 2 * lift) * inverse + 2 * near * ((e + lift) * inverse) * (two * inverse))
-        return Point(jnp.where(x > 20, x, near * upper * inverse), slope)
+        more = e + lift
+        inverse = 1 / (more * more + lift * lift)
+        slope = e * ((more + lift) * inverse + 2 * near * (more * inverse) * (two * inverse))
+        return Point(found, slope)
 
     def gated(self, x: jax.Array, bound: float, near: jax.Array, power: _Power, rate: Any) -> Point:
         """x times the logistic function of an exponent of slope `rate`, and x past the bound."""
-        inverse = self.inverse(power.lift + power.scaled)
+        upper, lower = near * power.scaled, power.lift + power.scaled
+        inverse = self.inverse(lower)
         slope = power.scaled * (1 + near * rate * (power.lift * inverse)) * inverse
-        return Point(jnp.where(x > bound, x, near * power.scaled * inverse), slope)
+        # If the value has two readers, XLA stores one quotient, but both factors of a product.
+        found = upper * inverse if self.itemsize == 2 else upper / lower
+        return Point(jnp.where(x > bound, x, found), slope)
 
     def inverse(self, t: jax.Array) -> jax.Array:
         """A root takes fewer instructions. Slopes, of which some cross zero, keep the division."""
@@ -211,13 +224,12 @@ class _Formulas(NamedTuple):
         """For `t <= 0`. In float32, XLA's own is built on an approximate `tanh`."""
         if self.itemsize == 8:
             return jnp.expm1(t)
-        reach, degree = (0.5, 8) if self.itemsize == 4 else (0.02, 2)
-        near = jnp.maximum(t, -1)
-        series = near * (1 / math.factorial(degree))
-        for n in range(degree - 1, 1, -1):
-            series = near * (series + 1 / math.factorial(n))
-        scaled, _, unit = self.power(t)
-        return jnp.where(t > -reach, near + near * series, scaled * unit - 1)
+        if self.itemsize == 2:
+            near = jnp.maximum(t, -1)
+            return jnp.where(t > -0.02, near + near * (near * 0.5), jnp.exp(t) - 1)
+        scale, r = _octave(jnp.maximum(t, -20))
+        series = _polynomial([1 / math.factorial(n) for n in range(7, 1, -1)], r)
+        return scale * (r + r * (r * series)) + (scale - 1)
 
     def exponential_unit(self, x: jax.Array, below: float, above: float) -> Point:
         t = jnp.minimum(x, 0)
@@ -232,10 +244,6 @@ def _pick(condition: jax.Array, chosen: Point, other: Point) -> Point:
 
 def _bent(x: jax.Array, below: float, above: float) -> Point:
     return _pick(x > 0, Point(above * x, above), Point(below * x, below))
-
-
-def _clipped(x: jax.Array, low: float, high: float) -> Point:
-    return Point(jnp.clip(x, low, high), (x > low) & (x < high))
 
 
 def _hard_gated(x: jax.Array, low: float, high: float) -> Point:
@@ -270,6 +278,16 @@ def _leading(x: jax.Array, bits: int) -> jax.Array:
     """The first bits of a float32, as a constant."""
     whole = lax.bitcast_convert_type(lax.stop_gradient(x), "int32")
     return lax.bitcast_convert_type(whole & -(1 << 24 - bits), "float32")
+
+
+def _octave(t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`2**k` and `r` in float32, where `t = k * log(2) + r` and `r` is as small as can be."""
+    shift = np.float32(1.5 * 2**23)  # Adding it leaves the nearest integer in the last bits.
+    bits = lax.bitcast_convert_type(lax.stop_gradient(t) * (1 / math.log(2)) + shift, "int32")
+    k = bits - shift.view("int32")
+    short, whole = 355 / 512, k.astype(t.dtype)  # Their product is exact.
+    r = (t - whole * short) - whole * (math.log(2) - short)
+    return lax.bitcast_convert_type(k + 127 << 23, "float32"), r
 
 
 def _gaussian_argument(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,22 +1,17 @@
 """The activations in plain `jnp`. All arithmetic is in float32 or more."""
 
-from __future__ import annotations
-
 import functools
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_ops._src.activations import formulas
+from jax_ops._src.activations.options import Activation, Normalization
 from jax_ops._src.core import checks
-from jax_ops._src.core.fusion import materialize
+from jax_ops._src.core.fusion import materialize, on_materialized
 from jax_ops._src.core.op import Arrays
-
-if TYPE_CHECKING:
-    from jax_ops._src.activations.op import Activation, Normalization
-
 
 EPSILON = 1e-4
 SHRINK = 2.0**-32  # Keeps the sum of any finite row finite.
@@ -32,8 +27,8 @@ def _apply(options: Activation, dtypes: tuple[str, str], x: jax.Array) -> jax.Ar
 def _apply_jvp(
     options: Activation, dtypes: tuple[str, str], args: Arrays, tangents: Arrays
 ) -> tuple:
-    slope = formulas.slope(options.name, options.alpha, dtypes[1], *args)
-    return _apply(options, dtypes, *args), slope * tangents[0]
+    change = formulas.tangent(options.name, options.alpha, dtypes[1], *args, *tangents)
+    return _apply(options, dtypes, *args), change
 
 
 def elementwise(options: Activation, a: jax.Array, b: jax.Array | None = None) -> Arrays:
@@ -44,19 +39,23 @@ def elementwise(options: Activation, a: jax.Array, b: jax.Array | None = None) -
     return ((y if b is None else y * b.astype(real)).astype(a.dtype),)
 
 
+def behind_parameters(name: str, alpha: float, dtype: np.dtype, z: jax.Array) -> jax.Array:
+    """The activation of `z`, rounded to `dtype`, where a scale and a bias have made `z`."""
+    # Their gradients are not rounded to a half type, so a coarse slope would show.
+    slope = z.dtype if name in formulas.COARSE else dtype
+    return _apply(Activation(name, alpha), (dtype.name, slope.name), z).astype(dtype)
+
+
 def scale_bias(options: Activation, x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
     others = [axis for axis in range(x.ndim) if axis != options.axis]
     z = x.astype(scale.dtype) * jnp.expand_dims(scale, others) + jnp.expand_dims(bias, others)
-    # The parameters' gradients are not rounded to a half type, so a coarse slope would show.
-    slope = z.dtype if options.name in formulas.COARSE else x.dtype
-    return (_apply(options, (x.dtype.name, slope.name), z).astype(x.dtype),)
+    return (behind_parameters(options.name, options.alpha, x.dtype, z),)
 
 
 def _relu_shares(options: Normalization, x: jax.Array) -> jax.Array:
-    positive = jnp.where(x <= 0, 0, x)
-    top = lax.stop_gradient(positive).max(options.axis, keepdims=True)
+    top = lax.stop_gradient(x).max(options.axis, keepdims=True)
     unit = jnp.where(top > 1 / SHRINK, SHRINK**2, jnp.ones_like(top))
-    return _shares(positive * unit, EPSILON * unit, options.axis)
+    return _shares(jax.nn.relu(x) * unit, EPSILON * unit, options.axis)
 
 
 def _exp_shares(options: Normalization, x: jax.Array) -> jax.Array:
@@ -91,10 +90,24 @@ _darknet = jax.custom_jvp(_exact, nondiff_argnums=(0,))
 @_darknet.defjvp
 def _darknet_jvp(options: Normalization, args: Arrays, tangents: Arrays) -> tuple:
     y = _darknet(options, *args)
-    return y, tangents[0] * (y * (1 - y) if options.softmax else jnp.where(y <= 0, 1, y))
+    return y, tangents[0] * (y * (1 - y) if options.softmax else jnp.where(y > 0, y, 1))
+
+
+def _normalized(options: Normalization, x: jax.Array) -> jax.Array:
+    function = _darknet if options.darknet else _exact
+    return function(options, x.astype(checks.compute_dtype(x))).astype(x.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _normalized_softmax(options: Normalization, x: jax.Array) -> jax.Array:
+    """Only the derivative, which looks for the maximum in `x` again, needs a copy of it."""
+    return on_materialized(functools.partial(_normalized, options), x)
+
+
+@_normalized_softmax.defjvp
+def _normalized_softmax_jvp(options: Normalization, args: Arrays, tangents: Arrays) -> tuple:
+    return jax.jvp(lambda x: _normalized(options, materialize(x)), args, tangents)
 
 
 def normalize(options: Normalization, x: jax.Array) -> Arrays:
-    function = _darknet if options.darknet else _exact
-    x = materialize(x) if options.softmax else x
-    return (function(options, x.astype(checks.compute_dtype(x))).astype(x.dtype),)
+    return ((_normalized_softmax if options.softmax else _normalized)(options, x),)

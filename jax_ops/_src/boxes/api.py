@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._src.boxes import op, overlap
+from jax_ops._src.boxes.options import Options
 from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
 
@@ -80,7 +81,7 @@ def nms(
                 f"{name} must have shape {boxes.shape[:-1]}, one for each box, got {array.shape}"
             )
     indices = op.nms(
-        op.Options(checks.size("max_output", max_output)),
+        Options(checks.size("max_output", max_output)),
         checks.implementation(implementation),
         boxes,
         scores,

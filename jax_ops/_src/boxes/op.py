@@ -1,6 +1,5 @@
 """Non-maximum suppression as an op, and the form in which both implementations take its arrays."""
 
-import dataclasses
 import functools
 
 import jax
@@ -8,21 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._src.boxes import cuda, reference
+from jax_ops._src.boxes.options import Options
 from jax_ops._src.core import checks, dispatch, sharding
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.op import Op, numbered
 
-MAX_BOXES = 2**30  # `kMaxBoxes` in ffi/boxes/boxes.h.
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The op takes the boxes, their scores, each image's IoU threshold, and any classes.
-
-    A box that is no candidate has the score -inf. A class is one or two int32 words.
-    """
-
-    max_output: int
+MAX_BOXES = 2**30  # Indices are int32, and need room to count past the last box.
 
 
 def _words(classes: jax.Array) -> jax.Array:

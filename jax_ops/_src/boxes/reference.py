@@ -4,22 +4,19 @@ The sorted boxes go through in tiles. A tile is tested against the boxes that ar
 tile of them at a time, and then against itself. So no array holds more pairs than two tiles have.
 """
 
-from __future__ import annotations
-
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._src.boxes import overlap
+from jax_ops._src.boxes.options import Options
 from jax_ops._src.core import sharding
 
-if TYPE_CHECKING:
-    from jax_ops._src.boxes.op import Options
-
 TILE = 128
+SHORT_TILE = 32  # Where few boxes are wanted, the first few usually hold them.
 
 
 def _settle(alive: jax.Array, rivals: jax.Array) -> jax.Array:
@@ -46,6 +43,7 @@ def _of_image(
         return jnp.full_like(scores, -1, jnp.int32, shape=(max_output,))
     tile = min(TILE, total) if isinstance(total, int) else TILE
     most = jax.core.min_dim(max_output, total)
+    tile = min(tile, max(most, SHORT_TILE)) if isinstance(most, int) else tile
     # Both lists of indices end in -1, for a whole tile past any place that is read.
     falling, order = lax.sort_key_val(-scores, lax.iota(jnp.int32, total))
     order = jnp.pad(jnp.where(falling < jnp.inf, order, -1), (0, 2 * tile), constant_values=-1)

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._src.activations.api import check_name
 from jax_ops._src.causal_conv import op
+from jax_ops._src.causal_conv.options import Operands
 from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
 
@@ -22,6 +23,7 @@ def causal_conv(
     segment_ids: ArrayLike | None = ...,
     state: ArrayLike | None = ...,
     return_state: Literal[False] = ...,
+    lengths: ArrayLike | None = ...,
     implementation: Implementation = ...,
 ) -> jax.Array: ...
 
@@ -36,6 +38,7 @@ def causal_conv(
     segment_ids: ArrayLike | None = ...,
     state: ArrayLike | None = ...,
     return_state: Literal[True],
+    lengths: ArrayLike | None = ...,
     implementation: Implementation = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -50,6 +53,7 @@ def causal_conv(
     segment_ids: ArrayLike | None = ...,
     state: ArrayLike | None = ...,
     return_state: bool,
+    lengths: ArrayLike | None = ...,
     implementation: Implementation = ...,
 ) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 
@@ -63,6 +67,7 @@ def causal_conv(
     segment_ids: ArrayLike | None = None,
     state: ArrayLike | None = None,
     return_state: bool = False,
+    lengths: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """The short depthwise convolution of Mamba and the linear-attention models.
@@ -80,6 +85,9 @@ def causal_conv(
       state: `(N, k - 1, C)`: the steps before `x`, oldest first, or None for zeros. It belongs to a
         row's first sequence, and is differentiable.
       return_state: Whether to return the state for the next piece too.
+      lengths: Integers `(N,)` from 0 to `T`, for rows that are padded on the right. The returned
+        state is then the one after so many steps, and `y` does not change. A length out of range
+        makes its row of that state NaN, and that row passes no gradient back.
       implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
 
     Returns:
@@ -120,10 +128,12 @@ def causal_conv(
     if state is not None:
         shape = batch, taps - 1, channels
         state = _shaped("state", checks.floating("state", state), "(N, k - 1, C)", shape)
+    if lengths is not None:
+        lengths = _shaped("lengths", checks.indices("lengths", lengths), "(N,)", (batch,))
 
-    operands = op.Operands(x, kernel, bias, segment_ids, state)
     name = check_name(activation, "activation")
     return_state = checks.flag("return_state", return_state)
+    operands = Operands(x, kernel, bias, segment_ids, state, lengths if return_state else None)
     y, *kept = op.causal_conv(operands, name, return_state, implementation)
     return (y, kept[0]) if return_state else y
 

@@ -1,20 +1,17 @@
 """The calls of the causal convolution's kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_ops._src.causal_conv import reference
+from jax_ops._src.causal_conv.options import Operands, Options
 from jax_ops._src.core import extension
 from jax_ops._src.core.op import Arrays, merge
 from jax_ops._src.core.vmap import fold, unfold, vmap_size_of
-
-if TYPE_CHECKING:
-    from jax_ops._src.causal_conv.op import Operands, Options
 
 VmapSizes = Sequence[int | None]
 
@@ -56,14 +53,21 @@ def _scratch_bytes(x: jax.Array, kernel: jax.Array) -> Any:
 
 def forward(options: Options, vmap_sizes: VmapSizes, *args: jax.Array) -> Arrays:
     operands = options.operands(args)
-    buffers = x, kernel, *_, state = _buffers(operands, vmap_size_of(args))
-    shape = *x.shape[:2], kernel.shape[1] - 1, x.shape[3]
-    if 0 in x.shape:
-        results: Arrays = x, jnp.zeros(shape, x.dtype) if operands.state is None else state
-    else:
-        types = _type(x), jax.ShapeDtypeStruct(shape if options.return_state else (0,), x.dtype)
-        results = extension.call("causal_conv_forward", types, *buffers, formula=options.activation)
-    return results[: len(vmap_sizes)]
+    *buffers, _ = x, kernel, *_ = _buffers(operands, vmap_size_of(args))
+    # The kernels end with a row's last steps in hand. Any other state is a small gather.
+    gathered = options.return_state and (operands.lengths is not None or 0 in x.shape)
+    y = state = x
+    if 0 not in x.shape:
+        shape = *x.shape[:2], kernel.shape[1] - 1, x.shape[3]
+        wanted = options.return_state and not gathered
+        types = _type(x), jax.ShapeDtypeStruct(shape if wanted else (0,), x.dtype)
+        y, state = extension.call(
+            "causal_conv_forward", types, *buffers, formula=options.activation
+        )
+    if gathered:
+        whole = jax.tree.map(lambda array: _whole(array, len(x)), operands)
+        state = jax.vmap(reference.next_state)(whole)
+    return (y, state)[: len(vmap_sizes)]
 
 
 def backward(options: Options, vmap_sizes: VmapSizes, *args: jax.Array) -> Arrays:
@@ -74,12 +78,15 @@ def backward(options: Options, vmap_sizes: VmapSizes, *args: jax.Array) -> Array
         # The gradient of data that the vmap axis shares is a sum, which comes before the rounding.
         real = args[1].dtype
         args = tuple(a.astype(real) if a.dtype == args[0].dtype else a for a in args)
-    buffers = x, kernel, bias, _, state = _buffers(options.operands(args[:count]), vmap_size)
+    operands = options.operands(args[:count])
+    buffers = x, kernel, bias, _, state, lengths = _buffers(operands, vmap_size)
     cotangent, d_next_state = (_whole(c, vmap_size) for c in (*args[count:], None)[:2])
 
     if 0 in x.shape:
         d_x, d_kernel, d_bias, d_state = map(jnp.zeros_like, (x, kernel, bias, state))
         d_state = d_next_state if options.return_state else d_state
+        if operands.lengths is not None:
+            d_state = jnp.where(lengths[..., None, None] == 0, d_state, 0)
     else:
         types = [_type(buffers[i], sizes[i] is not None) for i in (0, 1, 2, 4)]
         d_x, d_kernel, d_bias, d_state, _ = extension.call(
@@ -90,6 +97,6 @@ def backward(options: Options, vmap_sizes: VmapSizes, *args: jax.Array) -> Array
             d_next_state,
             formula=options.activation,
         )
-    gradients: Any = compress((d_x, d_kernel, d_bias, None, d_state), options.given)
+    gradients: Any = compress((d_x, d_kernel, d_bias, None, d_state, None), options.given)
     triples = zip(gradients, vmap_sizes, originals, strict=True)
     return tuple(unfold(g, vmap_size, size, like) for g, size, like in triples if size is not None)

@@ -7,7 +7,8 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ops._src.conv import op, reference
+from jax_ops._src.conv import op, products, reference
+from jax_ops._src.conv.options import Options
 from jax_ops._src.conv.upsampling import Upsampling
 from jax_ops._src.core import checks, dispatch, sharding, windows
 from jax_ops._src.core.dispatch import Implementation
@@ -17,7 +18,7 @@ from jax_ops._src.core.windows import (
     Window,
 )
 from jax_ops._src.im2col.api import check_patch
-from jax_ops._src.im2col.op import Patches
+from jax_ops._src.im2col.options import Patches
 
 
 def conv(
@@ -45,8 +46,8 @@ def conv(
       dilation: An int, or one for each axis.
       groups: Splits both `C` and `O` into so many consecutive blocks.
       channel_axis: -1 or 1.
-      precision: That of the products, as in `lax.conv_general_dilated`, for which a dot algorithm
-        means the default.
+      precision: That of the products, as in `lax.conv_general_dilated`, or a dot algorithm, which
+        gets at least the bits that it asks for.
       implementation: `"cuda"` never uses cuDNN: it runs the depthwise kernels, the narrow ones on
         tensor cores, or those of `im2col` around a matrix product. `"xla"` is
         `lax.conv_general_dilated`. None chooses among those kernels and cuDNN from the shapes,
@@ -109,12 +110,6 @@ def conv_transpose(
     return given.run(plan.window, plan.image, plan.edges, implementation)
 
 
-def _precision(value: Any) -> tuple[lax.Precision, ...]:
-    """`lax` convolves at the default precision under any dot algorithm, so every form does."""
-    found = checks.precision(value)
-    return found if type(found) is tuple else (lax.Precision.DEFAULT,) * 2
-
-
 @dataclasses.dataclass(frozen=True)
 class _Arguments:
     x: jax.Array
@@ -166,7 +161,7 @@ class _Arguments:
         bias = None if bias is None else checks.floating("bias", bias)
         if bias is not None and bias.shape != (outputs,):
             raise ValueError(f"bias must have shape ({outputs},), got {bias.shape}")
-        return cls(x, kernel, bias, groups, last, _precision(precision), transposed)
+        return cls(x, kernel, bias, groups, last, precision, transposed)
 
     @property
     def spatial(self) -> tuple[int, ...]:
@@ -185,6 +180,7 @@ class _Arguments:
         own_kernels = implementation == "cuda"
         patches = Patches(window, image, self.last)
         dtype = checks.common_dtype(self.x.dtype, self.kernel.dtype)
+        precision, dtype = products.resolve(self.precision, dtype)
         arrays = [self.x.astype(dtype), self.kernel.astype(dtype)]
         bias = self.bias
         if bias is not None:
@@ -193,9 +189,7 @@ class _Arguments:
         biased = bias is not None and edges is None and (self.groups > 1 or not self.transposed)
         if bias is not None and biased:
             arrays, bias = [*arrays, bias], None
-        options = op.Options(
-            patches, self.groups, self.precision, self.transposed, own_kernels, biased
-        )
+        options = Options(patches, self.groups, precision, self.transposed, own_kernels, biased)
         (y,) = dispatch.run(op.describe(options), implementation, *arrays)
         y = reference.with_bias(windows.pad(y, edges, self.last), bias, self.last)
         return y.astype(self.x.dtype)

@@ -1,21 +1,16 @@
 """The passes of `conv` and `conv_transpose` on a GPU, each as a `Pass` for one of the forms."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 from jax_ops._src.conv import forms, kernels, rule
+from jax_ops._src.conv.options import Options
 from jax_ops._src.conv.passes import FEATURES, IMAGE, KERNEL, Operands, Pass
 from jax_ops._src.core.op import Arrays
 from jax_ops._src.core.vmap import fold, unfold, vmap_size_of
-
-if TYPE_CHECKING:
-    from jax_ops._src.conv.op import Options
 
 
 def _order(options: Options, place: int) -> tuple[int, ...]:

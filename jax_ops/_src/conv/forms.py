@@ -1,4 +1,4 @@
-"""The ways to compute a pass of a convolution on a GPU. All give the same result."""
+"""The ways to compute a pass of a convolution on a GPU. `run` gives the same in all."""
 
 import dataclasses
 import functools
@@ -13,7 +13,10 @@ from jax import lax
 from jax_ops._src.conv import chunks, kernels, reference
 from jax_ops._src.conv.passes import FEATURES, IMAGE, KERNEL, Form, Operands, Pass, same
 from jax_ops._src.core.windows import Window
-from jax_ops._src.im2col.op import Patches, col2im_kernel, im2col_kernel
+from jax_ops._src.im2col import cuda as patch_kernels
+from jax_ops._src.im2col.options import Patches
+
+TRANSFORMED = jnp.float32, jnp.float16  # For these cuDNN has Winograd's algorithm and FFTs.
 
 
 def direct(p: Pass) -> jax.Array:
@@ -24,7 +27,7 @@ def direct(p: Pass) -> jax.Array:
     """
     image, kernel, features = p.arrays
     options = p.patches, p.groups, p.precision, p.wanted == IMAGE
-    convolve = functools.partial(reference.on_lax, *options, on_shard=True)
+    convolve = functools.partial(reference.on_lax, *options)
     if p.wanted != KERNEL:
         return convolve(features if p.wanted == IMAGE else image, kernel)[0]
     zeros = p.zeros(kernel.shape, image.dtype)
@@ -48,7 +51,7 @@ def _columns(p: Pass) -> jax.Array:
     plain = window == _pointwise(len(window.size))
     arrays = p.arrays
     if p.wanted != IMAGE and not plain:
-        arrays = arrays._replace(image=im2col_kernel(p.patches, image))
+        arrays = arrays._replace(image=patch_kernels.im2col(p.patches, image))
     given = [place for place in range(3) if place != p.wanted]
     product = jnp.einsum(
         f"{axes[given[0]]},{axes[given[1]]}->{axes[p.wanted]}",
@@ -58,7 +61,7 @@ def _columns(p: Pass) -> jax.Array:
     )
     if p.wanted == IMAGE and not plain:
         patches = product.reshape(*features.shape[:-1], window.taps * image.shape[-1])
-        product = col2im_kernel(p.patches, patches)
+        product = patch_kernels.col2im(p.patches, patches)
     return product.reshape(p.result.shape).astype(p.result.dtype)
 
 
@@ -97,14 +100,15 @@ def blocks(p: Pass) -> jax.Array:
     axes = zip(p.patches.image, p.patches.positions, size, stride, p.window.padding, strict=True)
     padding = tuple((low, max((m + k - 1) * s - low - n, 0)) for n, m, k, s, (low, _) in axes)
     shuffle = Patches(Window(stride, stride, (1,) * rank, padding), p.patches.image)
-    maps = Operands(functools.partial(im2col_kernel, shuffle), to_kernel, same)
+    maps = Operands(functools.partial(patch_kernels.im2col, shuffle), to_kernel, same)
     window = dataclasses.replace(_pointwise(rank), size=size)
     if p.wanted == IMAGE:
-        return col2im_kernel(shuffle, direct(p.mapped(maps, window=window)))
+        return patch_kernels.col2im(shuffle, direct(p.mapped(maps, window=window)))
     return _mapped(p, maps, window=window)
 
 
-def _fold(p: Pass) -> tuple[Operands, Window]:
+def _fold(p: Pass) -> tuple[Operands, Window, tuple[int, int]]:
+    """The maps, and the window and `filler` of the pass on their results."""
     window, others = p.window, len(p.window.size) - 1
     stride, (low, _), length = window.stride[-1], window.padding[-1], p.patches.image[-1]
     shifts = (0,) * others + (-low % stride,)  # So that the padding is whole blocks.
@@ -116,13 +120,14 @@ def _fold(p: Pass) -> tuple[Operands, Window]:
         return image.reshape(*image.shape[:-2], length // stride, stride * image.shape[-1])
 
     padding = (*window.padding[:-1], (before, after))
+    filler = shifts[-1] * p.fans[0], (size[-1] * stride - shifts[-1] - window.size[-1]) * p.fans[0]
     window = Window(size, (*window.stride[:-1], 1), window.dilation, padding)
-    return Operands(to_image, to_kernel, same), window
+    return Operands(to_image, to_kernel, same), window, filler
 
 
 def folded(p: Pass) -> jax.Array:
     """The same along the last axis alone, where pixels become channels without moving."""
-    maps, window = _fold(p)
+    maps, window, _ = _fold(p)
     return _mapped(p, maps, window=window)
 
 
@@ -186,12 +191,15 @@ def stacks(p: Pass) -> bool:
     return not (_is_plain(p.window, 0) or (_is_plain(p.window, 1) and _is_plain(p.window, 2)))
 
 
-def flat(p: Pass) -> jax.Array:
-    """A volume as 2-D images. Its slices join the batch, or else their rows join up."""
+def _goes_in_reverse(p: Pass) -> bool:
     # The gradients copy the features: a sum over copies of the image would round twice, and XLA
     # would keep the result's copies for the kernel's gradient.
-    reverse = p.wanted != FEATURES and stacks(p) and _is_reversible(p)
-    return _reversed(_flat, p) if reverse else _flat(p)
+    return p.wanted != FEATURES and stacks(p) and _is_reversible(p)
+
+
+def flat(p: Pass) -> jax.Array:
+    """A volume as 2-D images. Its slices join the batch, or else their rows join up."""
+    return _reversed(_flat, p) if _goes_in_reverse(p) else _flat(p)
 
 
 def _flat(p: Pass) -> jax.Array:
@@ -209,7 +217,9 @@ def _flat(p: Pass) -> jax.Array:
 
     def to_image(image: jax.Array) -> jax.Array:
         window = Window(*(field[:1] + plain for field, plain in zip(fields, rest, strict=True)))
-        return merge(im2col_kernel(Patches(window, p.patches.image), image) if stacks(p) else image)
+        return merge(
+            patch_kernels.im2col(Patches(window, p.patches.image), image) if stacks(p) else image
+        )
 
     def to_kernel(kernel: jax.Array) -> jax.Array:
         return lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)
@@ -224,9 +234,9 @@ def narrow(p: Pass, bias: jax.Array | None = None) -> jax.Array:
     size = p.window.stride[-1] * p.fans[0] * p.given[0].dtype.itemsize
     if p.wanted == IMAGE or size > 16 or not _folds(p):
         return form(p)
-    maps, window = _fold(p)
+    maps, window, filler = _fold(p)
     drops_pixels = window.padding[-1][1] < 0  # The kernels take no negative padding.
-    return form(p) if drops_pixels else _mapped(p, maps, form, window=window)
+    return form(p) if drops_pixels else _mapped(p, maps, form, window=window, filler=filler)
 
 
 FUSED = {"depthwise": kernels.depthwise, "narrow": narrow}  # These add a bias themselves.
@@ -235,11 +245,34 @@ FORMS: dict[str, Form] = {
 }
 
 
+def risks_transform(name: str, p: Pass) -> bool:
+    """Whether the form might let cuDNN use Winograd's algorithm or an FFT, where `lax` would not.
+
+    Those lose digits and spread a NaN. They are mainly for 2-D windows without stride or dilation,
+    which is just what these forms make.
+    """
+    rearranged = name in ("blocks", "folded", "interleaved", "flat") and p.window.overlaps
+    return rearranged and p.given[0].dtype in TRANSFORMED
+
+
+def _mended(name: str, p: Pass) -> jax.Array:
+    """The form's result, without the NaNs that come from multiplying by zeros of its own."""
+    result = FORMS[name](p)
+    # These pad both arrays, or hand cuDNN another problem than `lax` would.
+    if name in ("blocks", "folded", "interleaved") or risks_transform(name, p):
+        return kernels.mend(p, result, by_source=True)
+    # The columns hold the padding's zeros, but `col2im` drops what falls on those.
+    padded = name == "columns" and p.wanted != IMAGE and any(map(any, p.window.padding))
+    # `flat` has the products of `lax`, unless it pads the features in place of the image.
+    swapped = name == "flat" and p.wanted == KERNEL and _goes_in_reverse(p)
+    return kernels.mend(p, result, by_source=False) if padded or swapped else result
+
+
 def run(name: str | None, p: Pass, bias: jax.Array | None) -> jax.Array:
     """The pass in that form, or without one zeros, and with a bias for each of its channels."""
     if name in FUSED:
         return FUSED[name](p, bias)
-    result = FORMS[name](p) if name else p.zeros(p.result.shape, p.result.dtype)
+    result = _mended(name, p) if name else p.zeros(p.result.shape, p.result.dtype)
     return reference.with_bias(result, bias)
 
 

@@ -1,7 +1,8 @@
 """What the NNX and the Linen convolution layers share. This module does not import Flax."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ops._src.conv import products
 from jax_ops._src.conv.api import conv, conv_transpose
 from jax_ops._src.conv.upsampling import Upsampling
 from jax_ops._src.core import checks, layers, windows
@@ -73,6 +75,23 @@ def _needs_lax(
     return reason is not None
 
 
+def _on_lax(
+    function: Callable[..., jax.Array],
+    x: jax.Array,
+    kernel: jax.Array,
+    precision: Any,
+    preferred_element_type: Any = None,
+    **options: Any,
+) -> jax.Array:
+    """One of the convolutions of `lax`, with `precision` as the ops read it."""
+    precision, dtype = products.resolve(precision, x.dtype)
+    function = functools.partial(function, precision=precision, **options)
+    if dtype == x.dtype:
+        return function(x, kernel, preferred_element_type=preferred_element_type)
+    y = function(x.astype(dtype), kernel.astype(dtype))
+    return y.astype(x.dtype if preferred_element_type is None else preferred_element_type)
+
+
 def _spans(kernel: jax.Array, dilation: Sequence[int]) -> list[int]:
     return [(k - 1) * d + 1 for k, d in zip(kernel.shape[:-2], dilation, strict=True)]
 
@@ -126,7 +145,8 @@ class ConvHook:
         }
         dtype = options.get("preferred_element_type")
         if _needs_lax(self.implementation, x, kernel, dtype, obstacles):
-            return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+            options |= {"window_strides": strides, "padding": padding}
+            return _on_lax(lax.conv_general_dilated, x, kernel, **options)
         y = conv(
             x,
             kernel,
@@ -164,17 +184,9 @@ def _upsample(
     obstacles["an empty image"] = 0 in x.shape[1:-1]
     dtype = getattr(layer, "preferred_element_type", None)
     if _needs_lax(layer.implementation, x, kernel, dtype, obstacles):
-        return lax.conv_transpose(
-            x,
-            kernel,
-            strides,
-            padding,
-            dilation,
-            None,
-            layer.transpose_kernel,
-            layer.precision,
-            dtype,
-        )
+        options = {"strides": strides, "padding": padding, "rhs_dilation": dilation}
+        options |= {"transpose_kernel": layer.transpose_kernel}
+        return _on_lax(lax.conv_transpose, x, kernel, layer.precision, dtype, **options)
     if not layer.transpose_kernel:
         kernel = lax.rev(kernel, range(x.ndim - 2)).swapaxes(-1, -2)
     y = conv_transpose(

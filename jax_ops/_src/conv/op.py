@@ -1,28 +1,11 @@
-"""Convolution as an op: its options and axes."""
+"""Convolution as an op: its axes."""
 
-import dataclasses
-from typing import Any
+from jax.extend.core.primitives import conv_general_dilated_p
 
 from jax_ops._src.conv import cuda, reference
-from jax_ops._src.core.op import Op, numbered
-from jax_ops._src.im2col.op import Patches, axes
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """A convolution turns an image into features. A transposed one goes the other way.
-
-    Attributes:
-      own_kernels: Whether every pass has to take a form without cuDNN.
-      biased: Whether a third operand is added to each channel of the result.
-    """
-
-    patches: Patches
-    groups: int
-    precision: Any
-    transposed: bool
-    own_kernels: bool
-    biased: bool = False
+from jax_ops._src.conv.options import Options
+from jax_ops._src.core.op import Op, Partitioning, numbered
+from jax_ops._src.im2col.op import axes
 
 
 def describe(options: Options) -> Op:
@@ -41,5 +24,6 @@ def describe(options: Options) -> Op:
         reference=reference.convolve,
         forward=cuda.forward,
         backward=cuda.backward,
-        convolves=True,
+        partitioning=Partitioning(reference.has_groups, reference.by_taps),
+        counts_as=conv_general_dilated_p,
     )

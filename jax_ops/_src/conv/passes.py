@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_ops._src.core import checks, sharding
 from jax_ops._src.core.windows import Window
-from jax_ops._src.im2col.op import Patches
+from jax_ops._src.im2col.options import Patches
 
 IMAGE, KERNEL, FEATURES = range(3)
 
@@ -40,6 +41,8 @@ class Pass:
       arrays: Two arrays, and in the place of the third its `ShapeDtypeStruct`.
       wanted: That place.
       members: Those of a `vmap`, each of which has an equal share of the groups.
+      filler: If pixels along the last axis were folded into channels, the kernel's zeros that stand
+        for no tap: so many first channels of its first tap there, and last channels of its last.
     """
 
     arrays: Operands
@@ -48,6 +51,7 @@ class Pass:
     groups: int
     precision: Any
     members: int = 1
+    filler: tuple[int, int] = (0, 0)
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:
@@ -62,6 +66,10 @@ class Pass:
         """The channels of one group, in the image and in the features."""
         *_, channels, outputs = self.arrays.kernel.shape
         return channels, outputs // self.groups
+
+    @property
+    def highest(self) -> bool:
+        return lax.Precision.HIGHEST in jax.tree.leaves(self.precision)
 
     @property
     def patches(self) -> Patches:

@@ -4,7 +4,7 @@ A convolution has three passes: its result and its two gradients. cuDNN is hard 
 fill its tiles, so a pass stays with it, as under `lax`, unless one of the reasons below holds. The
 thresholds come from timings on an H100. This times each form, and scores the rule on the result:
 
-    python -m benchmarks.forms build/forms.json --time
+    python -m benchmarks forms build/forms.json --time
 
 docs/conv.md tells users which layers gain.
 """
@@ -33,10 +33,30 @@ def choose_kernel(p: Pass) -> str:
 
 
 def choose(p: Pass) -> str:
-    """The form under `implementation=None`."""
-    (image, _, features), window, names = p.arrays, p.window, forms.applicable(p)
-    if not isinstance(image.size, int):  # Symbolic, in `jax.export`.
+    """The form under `implementation=None`: the fastest that is as exact as was asked."""
+    if not isinstance(p.arrays.image.size, int):  # Symbolic, in `jax.export`.
         return "direct"
+    name = _fastest(p)
+    if p.highest and name in ("direct", "flat") and _loses_digits(p):
+        return "columns"
+    if p.highest and forms.risks_transform(name, p):
+        return "direct" if name == "flat" else "columns"
+    return name
+
+
+def _loses_digits(p: Pass) -> bool:
+    """Whether cuDNN may take Winograd's algorithm for 5 x 5, whose error in float32 is 1e-3."""
+    window = p.window
+    plain = max(*window.stride, *window.dilation) == 1
+    return (
+        plain
+        and [k for k in window.size if k > 1] == [5, 5]
+        and p.given[0].dtype in forms.TRANSFORMED
+    )
+
+
+def _fastest(p: Pass) -> str:
+    (image, _, features), window, names = p.arrays, p.window, forms.applicable(p)
     if max(image.size, features.size) > checks.INT32_MAX:
         return "columns"  # It goes in chunks, where cuDNN's indices might not reach.
 

@@ -5,7 +5,7 @@ import numbers
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -180,6 +180,22 @@ def broadcastable(name: str, value: jax.Array, of: str, shape: tuple[int, ...]) 
     if value.ndim > len(shape) or any(own not in (1, other) for own, other in sizes):
         raise ValueError(f"{name} must broadcast to the shape of {of}, {shape}, got {value.shape}")
     return value
+
+
+def axis_names(value: Hashable) -> tuple:
+    """The axes that an argument `axis_name` names."""
+    if value is None:
+        return ()
+    names = tuple(value) if isinstance(value, tuple | list) else (value,)
+    message = f"axis_name must name axes of an enclosing shard_map or vmap, got {value!r}"
+    # To a collective, an integer is an axis of the array.
+    if any(isinstance(name, int | np.integer) or not isinstance(name, Hashable) for name in names):
+        raise TypeError(message)
+    try:
+        lax.axis_size(names)
+    except NameError:
+        raise ValueError(message) from None
+    return names
 
 
 def implementation(value: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Literal
 import jax
 
 from jax_ops._src.core import checks, primitive
-from jax_ops._src.core.op import Arrays, Call, Op
+from jax_ops._src.core.call import Call
+from jax_ops._src.core.op import Arrays, Op
 
 Implementation = Literal["cuda", "xla"] | None
 
@@ -21,7 +22,7 @@ def run(op: Op, implementation: str | None, *args: jax.Array) -> Arrays:
 @functools.lru_cache(maxsize=4096)
 def _jitted(op: Op, implementation: str | None) -> Callable[..., Arrays]:
     """A `jit` that is kept, so that eager calls compile once."""
-    call = Call.of(op, implementation)
+    call = Call(op, implementation)
 
     def function(*args: jax.Array) -> Arrays:
         return primitive.bind(call, *args)

@@ -9,11 +9,16 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 
 TARGET_PREFIX = "jax_ops_"
 OLDEST_CAPABILITY = 7.5
 _REBUILD = "install jax_ops again here, with --force-reinstall --no-deps --no-cache-dir"
+
+
+class NotBuilt(Exception):
+    """The build has kernels, but not the one that is called. Its text says why."""
 
 
 def _why_unbuilt() -> str:
@@ -27,6 +32,15 @@ def _why_unbuilt() -> str:
     return f"jax_ops was built without its CUDA kernels: {reason}, and {_REBUILD}"
 
 
+def ffi_version() -> tuple[int, ...] | None:
+    """The version of XLA's FFI in the running jaxlib, which states it only in its headers."""
+    try:
+        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    except OSError:
+        return None
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
 def _load() -> tuple[ModuleType | None, str | None]:
     try:
         module = importlib.import_module("jax_ops._ffi")
@@ -34,6 +48,14 @@ def _load() -> tuple[ModuleType | None, str | None]:
         return None, _why_unbuilt()
     except ImportError as error:
         return None, f"the compiled module of jax_ops does not load ({error}). Install it again"
+    # XLA would refuse such handlers only when its CUDA backend starts, where we cannot catch it.
+    if (running := ffi_version()) and module.ffi_version > running:
+        built, found = (".".join(map(str, version)) for version in (module.ffi_version, running))
+        return None, (
+            f"the kernels were built against a newer jaxlib, with version {built} of XLA's FFI, "
+            f"but jaxlib {jaxlib.__version__} has {found}. Upgrade JAX, or with "
+            f"--no-build-isolation {_REBUILD}"
+        )
     for name, handler in module.handlers().items():
         jax.ffi.register_ffi_target(TARGET_PREFIX + name, handler, platform="CUDA")
     return module, None
@@ -107,6 +129,16 @@ def obstacle() -> str | None:
     return None
 
 
+def left_out() -> str | None:
+    """Says which ops' kernels a developer's partial build lacks, if it is one."""
+    if MODULE is None or not MODULE.left_out:
+        return None
+    return (
+        f"the kernels of {', '.join(MODULE.left_out.split())} were left out of this build. "
+        "Unset JAX_OPS_OPS, and install jax_ops again"
+    )
+
+
 def has_features_of(capability: float) -> bool:
     """Whether this machine's cards, and the code that was built for them, are at least so recent.
 
@@ -129,11 +161,14 @@ def call(
     in_place: bool = False,
     **attributes: Any,
 ) -> Sequence[jax.Array]:
-    """Calls one of the handlers in ffi/module.cc.
+    """Calls one of the handlers in ffi/. Raises `NotBuilt` if the compiled module lacks it.
 
     With `in_place` the first result takes the first operand's buffer. XLA copies that operand first
-    if it is needed later.
+    if it is needed later. It may still give two buffers, so the handler must allow for both.
     """
+    if MODULE is not None and name not in MODULE.handlers():
+        stale = f"the compiled module has no handler {name}, so it is out of date: {_REBUILD}"
+        raise NotBuilt(left_out() or stale)
     aliases = {0: 0} if in_place else None
     handler = jax.ffi.ffi_call(TARGET_PREFIX + name, results, input_output_aliases=aliases)
     return handler(*operands, **attributes)

@@ -1,7 +1,23 @@
 """Control over what XLA fuses."""
 
+from collections.abc import Callable
+
 import jax
+import jax.numpy as jnp
 from jax import lax
+
+
+def on_materialized(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`function(materialize(x))`, of the shape of `x`, without the copy that a CPU would make."""
+
+    def behind_a_branch(x: jax.Array) -> jax.Array:
+        # On a CPU, XLA may drop a barrier before it fuses. It does not fuse into a conditional.
+        dtype = jax.eval_shape(function, x).dtype
+        return lax.cond(lax.optimization_barrier(True), function, lambda x: (-x).astype(dtype), x)
+
+    return lax.platform_dependent(
+        x, cpu=behind_a_branch, default=lambda x: function(lax.optimization_barrier(x))
+    )
 
 
 @jax.custom_jvp
@@ -11,12 +27,17 @@ def materialize(x: jax.Array) -> jax.Array:
     XLA may compute a producer again in each fusion that reads it, and round each copy its own way,
     as with a fused multiply-add. Then `x - max(x)` can be far from 0 at the maximum.
     """
-
-    def behind_a_branch(x: jax.Array) -> jax.Array:
-        # On a CPU, XLA may drop a barrier before it fuses. It does not fuse into a conditional.
-        return lax.cond(lax.optimization_barrier(True), lambda x: x, lax.neg, x)
-
-    return lax.platform_dependent(x, cpu=behind_a_branch, default=lax.optimization_barrier)
+    return on_materialized(lambda x: x, x)
 
 
 materialize.defjvp(lambda args, tangents: (materialize(args[0]), tangents[0]))
+
+
+def end_fusion(sums: jax.Array) -> jax.Array:
+    """`sums`, rounded to the precision that they have.
+
+    On a CPU, XLA gives a sum to a library, with as much of what follows as the library knows. If
+    that stops halfway, as at a `where`, a whole array goes through memory. It knows no rounding.
+    """
+    limits = jnp.finfo(sums.dtype)
+    return lax.reduce_precision(sums, limits.nexp, limits.nmant)

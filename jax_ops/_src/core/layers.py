@@ -34,6 +34,31 @@ def shows_signature(cls: Layer) -> Layer:
     return cls
 
 
+def forwards_to(flax_class: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """For an `__init__` that takes keywords of its own, and Flax's, which vary by version."""
+    theirs = inspect.signature(functools.partial(flax_class.__init__, None))
+
+    def decorate(init: Callable[..., None]) -> Callable[..., None]:
+        own = [p for p in inspect.signature(init).parameters.values() if p.kind is p.KEYWORD_ONLY]
+        signature = theirs.replace(parameters=[*theirs.parameters.values(), *own])
+
+        @functools.wraps(init)
+        def checked(self: Any, *args: Any, **keywords: Any) -> None:
+            try:
+                signature.bind_partial(*args, **keywords)  # A misspelling is blamed first.
+                signature.bind(*args, **keywords)
+            except TypeError as error:
+                known = ", ".join(signature.parameters)
+                message = f"{flax_class.__name__}() {error}. Its arguments are {known}"
+                raise TypeError(message) from None
+            init(self, *args, **keywords)
+
+        checked.forwarded = signature  # type: ignore[attr-defined]
+        return checked
+
+    return decorate
+
+
 def window_of(kernel_size: Sizes) -> tuple[int, ...]:
     """As in Flax's convolutions, an int is a window of one axis."""
     return tuple(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,)

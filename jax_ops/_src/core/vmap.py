@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core.op import Arrays, Axes, Call
+from jax_ops._src.core.call import Call
+from jax_ops._src.core.op import Arrays, Axes
 
 
 def vmap_size_of(arrays: Arrays) -> int:

@@ -156,6 +156,15 @@ class Window:
         # As in `lax`, a symbolic size may turn out too small for any window.
         return tuple(jax.core.max_dim((n - span) // stride + 1, 0) for n, span, stride in axes)
 
+    def output_with_overhang(self, spatial: Sequence[int]) -> tuple[int, ...]:
+        """With a last window that overhangs, unless it would start in the high padding."""
+        counts = []
+        axes = zip(spatial, self.padding, self.span, self.stride, self.output(spatial), strict=True)
+        for n, (low, high), span, stride, whole in axes:
+            last_start = jax.core.min_dim(low + n + high - span + stride, low + n) - 1
+            counts.append(jax.core.max_dim(last_start // stride + 1, whole))
+        return tuple(counts)
+
     def trimmed(self, spatial: Sequence[int]) -> "Window":
         """With padding that drops the pixels that no window reads, if their number is symbolic."""
         axes = zip(self.output(spatial), self.stride, self.span, self.padded(spatial), strict=True)

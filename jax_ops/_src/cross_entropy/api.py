@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops._src.core import checks, tracers
+from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
-from jax_ops._src.core.rows import check_classes
 from jax_ops._src.cross_entropy.op import CrossEntropy
 from jax_ops._src.row_loss import arguments
 from jax_ops._src.row_loss.op import Source
 from jax_ops._src.row_loss.operands import Operands
 from jax_ops._src.row_loss.reduction import Settings, reduced
 from jax_ops._src.row_loss.stored import Stored
+from jax_ops._src.rows.kernels import check_classes
 
 
 class CrossEntropyStats(NamedTuple):
@@ -43,9 +43,11 @@ def cross_entropy(
     softcap: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     reduction: str = "mean",
+    scale: ArrayLike = 1.0,
     num_classes: int | None = None,
     axis_name: Hashable = None,
     return_stats: bool = False,
+    overwrite_logits: bool = True,
     implementation: Implementation = None,
 ) -> Any:
     """Softmax cross entropy, with the meaning and defaults of Torch's and the classes last.
@@ -61,7 +63,7 @@ def cross_entropy(
     that is ignored or has weight 0 gives 0 and no gradient, whatever it holds. Any other label out
     of range gives NaN and no gradient.
 
-    `label_smoothing`, `z_loss`, `softcap` and `temperature` may be traced scalars, so that a
+    `label_smoothing`, `z_loss`, `softcap`, `temperature` and `scale` may be traced, so that a
     schedule compiles once. They are then differentiable, and give NaN outside their range.
 
     Args:
@@ -75,14 +77,20 @@ def cross_entropy(
       label_smoothing: From 0 to 1.
       z_loss: The factor of the squared logsumexp.
       softcap: The bound of the logits, or None.
-      temperature: Positive. The quotient is not rounded to the dtype of `logits`.
+      temperature: Positive: a scalar, or an array that broadcasts against the examples. The
+        quotient is not rounded to the dtype of `logits`.
       reduction: `"none"`, `"sum"` or `"mean"`. The mean divides by the sum of
         `weights * class_weights[label]` over the examples that are not ignored, or for
         probabilities by that of `weights`. It is 0 when that sum is.
+      scale: Multiplies the loss, as for gradient accumulation. It costs nothing, where a factor
+        outside the op may cost a pass over the gradient.
       num_classes: Masks the classes from this index on, as in a padded vocabulary.
       axis_name: Inside `shard_map`, the mesh axis that the classes are split over. Indices and
         `num_classes` then count through all shards, and `class_weights` is split too.
       return_stats: Whether to return `(loss, CrossEntropyStats)`.
+      overwrite_logits: Whether the kernel writes the gradient into the buffer of `logits`, which
+        suits logits that come from a product. No result depends on it: XLA first copies logits
+        that are needed later, or that are an argument of `jit` and not donated. False avoids that.
       implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
 
     Returns:
@@ -119,7 +127,7 @@ def cross_entropy(
         else:
             given = given._replace(flags=jnp.broadcast_to(where, logits.shape))
     return of_source(
-        Stored(names=arguments.mesh_axes(axis_name)),
+        Stored(names=checks.axis_names(axis_name)),
         given,
         axis,
         examples,
@@ -131,8 +139,10 @@ def cross_entropy(
         softcap=softcap,
         temperature=temperature,
         reduction=reduction,
+        scale=scale,
         num_classes=num_classes,
         return_stats=return_stats,
+        overwrite_logits=overwrite_logits,
         implementation=implementation,
     )
 
@@ -149,18 +159,16 @@ def of_source(
     reduction: str,
     num_classes: int | None,
     return_stats: bool,
+    overwrite_logits: bool = True,
     implementation: Implementation,
     **scalars: ArrayLike | None,
 ) -> Any:
     """`cross_entropy`, given the checked labels and whatever makes the logits."""
-    if ignore_index is not None:  # Wider labels saturate to the two values left out here.
-        limit = checks.INT32_MAX
-        ignore_index = checks.integer("ignore_index", ignore_index, -limit, limit - 1)
     loss = CrossEntropy(
         axis=axis,
         implementation=checks.implementation(implementation),
-        overwrite=tracers.is_temporary(given.logits),
-        ignore_index=ignore_index,
+        overwrite=checks.flag("overwrite_logits", overwrite_logits),
+        ignore_index=arguments.ignore_index(ignore_index),
         predicts=checks.flag("return_stats", return_stats),
     )
     if class_weights is not None:
@@ -171,7 +179,7 @@ def of_source(
     given = given._replace(
         weights=arguments.weights(weights, examples, given.real),
         class_weights=class_weights,
-        **arguments.scalars(**scalars),
+        **arguments.scalars(examples, **scalars),
     )
     num_classes, reduction = arguments.num_classes(num_classes), arguments.reduction(reduction)
     value, stats = reduced(Settings(loss, source, num_classes, reduction), given)

@@ -1,5 +1,6 @@
 """Caffe2's two softmax losses, over `softmax` and `cross_entropy`."""
 
+import functools
 import math
 
 import jax
@@ -8,9 +9,12 @@ from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
-from jax_ops._src.core.rows import check_classes
 from jax_ops._src.cross_entropy.api import cross_entropy
+from jax_ops._src.rows.kernels import check_classes
 from jax_ops._src.softmax.api import softmax
+
+# The softmax reads the logits too, so XLA would copy them for a gradient that took their place.
+_loss = functools.partial(cross_entropy, overwrite_logits=False)
 
 
 def softmax_with_loss(
@@ -57,10 +61,10 @@ def softmax_with_loss(
         weights = weights.reshape(rows) if weights.ndim > 1 else weights
     flat = logits.reshape(rows, classes)
     labels = labels.reshape((rows,) if indexed else flat.shape)
-    loss = cross_entropy(
-        flat, labels, weights=weights, ignore_index=None, implementation=implementation
+    loss = _loss(
+        flat, labels, weights=weights, scale=scale, ignore_index=None, implementation=implementation
     )
-    return softmax(flat, implementation=implementation).reshape(logits.shape), _scaled(loss, scale)
+    return softmax(flat, implementation=implementation).reshape(logits.shape), loss
 
 
 def spatial_softmax_with_loss(
@@ -88,20 +92,17 @@ def spatial_softmax_with_loss(
     logits = checks.floating("logits", logits)
     axis = -1 if checks.channels_last(channel_axis) else 1
     axis = checks.axis("channel_axis", axis, "logits", logits.shape)
-    loss = cross_entropy(
-        logits, labels, axis=axis, weights=weights, ignore_index=-1, implementation=implementation
+    loss = _loss(
+        logits,
+        labels,
+        axis=axis,
+        weights=weights,
+        scale=scale,
+        ignore_index=-1,
+        implementation=implementation,
     )
-    return softmax(logits, axis, implementation=implementation), _scaled(loss, scale)
+    return softmax(logits, axis, implementation=implementation), loss
 
 
 def _either(*shapes: tuple[int, ...]) -> str:
     return " or ".join(dict.fromkeys(map(str, shapes)))
-
-
-def _scaled(loss: jax.Array, scale: ArrayLike) -> jax.Array:
-    if isinstance(scale, int | float):
-        checks.number("scale", scale)
-    scale = checks.array("scale", scale)
-    if scale.ndim:
-        raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
-    return scale.astype(loss.dtype) * loss

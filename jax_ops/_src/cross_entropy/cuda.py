@@ -1,18 +1,12 @@
 """The call of the cross-entropy kernel."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._src.cross_entropy.options import Options
 from jax_ops._src.row_loss.cuda import KernelCall
 from jax_ops._src.row_loss.operands import Results
-
-if TYPE_CHECKING:
-    from jax_ops._src.cross_entropy.op import CrossEntropy
 
 NO_INDEX = 2**32  # No label has this value.
 
@@ -25,7 +19,7 @@ def _best(call: KernelCall, results: Results) -> jax.Array:
     return jnp.where(empty, -jnp.inf, best.astype(call.real))
 
 
-def cross_entropy(loss: CrossEntropy, call: KernelCall) -> Results:
+def cross_entropy(loss: Options, call: KernelCall) -> Results:
     given, cotangents, real = call.given, call.cotangents, call.real
     if given.indexed:
         labels = call.per_row(given.labels, np.int32)
@@ -61,7 +55,6 @@ def cross_entropy(loss: CrossEntropy, call: KernelCall) -> Results:
         call.per_vmap_index(given.scale),
         d_loss,
         d_log_sum,
-        state_words=10,
         ignore_index=np.int64(NO_INDEX if loss.ignore_index is None else loss.ignore_index),
         smooths=smooths,
         tempers=tempers,

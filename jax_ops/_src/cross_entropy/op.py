@@ -1,34 +1,27 @@
-"""Cross entropy as a loss over rows: its options and results, and how blocks of classes merge."""
+"""Cross entropy as a loss over rows: its results, and how blocks of classes merge."""
 
 import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from jax_ops._src.core import checks
 from jax_ops._src.cross_entropy import cuda, reference
+from jax_ops._src.cross_entropy.options import Options
 from jax_ops._src.row_loss.blocks import Blocks
 from jax_ops._src.row_loss.cuda import KernelCall
-from jax_ops._src.row_loss.loss import Loss
-from jax_ops._src.row_loss.op import Source
+from jax_ops._src.row_loss.loss import Loss, Split
 from jax_ops._src.row_loss.operands import Operands, Results
 from jax_ops._src.row_loss.reference import guarded, weigh
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CrossEntropy(Loss):
+class CrossEntropy(Options, Loss):
     """Besides `loss` a row may have `target_sum`, the sum of the weighted targets of its unmasked
     classes, and `prediction` and `best`, its first largest class and that logit before the cap.
-
-    Attributes:
-      predicts: Whether the statistics are wanted.
     """
 
     name = "cross_entropy"
-
-    ignore_index: int | None
-    predicts: bool = False
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -39,13 +32,6 @@ class CrossEntropy(Loss):
         if self.partial:
             return ("row_max", "prediction", "best") if self.predicts else ("row_max",)
         return ("row_max", "log_sum", "prediction") if self.predicts else ()
-
-    def left_out(self, given: Operands, classes: int) -> tuple[Any, Any]:
-        if self.partial or not given.indexed:
-            return False, False
-        labels = given.labels
-        ignored = False if self.ignore_index is None else labels == self.ignore_index
-        return ignored, ((labels < 0) | (labels >= classes)) & jnp.logical_not(ignored)
 
     def reference(self, given: Operands) -> Results:
         return reference.cross_entropy(self, given)
@@ -70,17 +56,16 @@ class CrossEntropy(Loss):
             merged["best"] = checks.nan_where(spoilt, most)
         return merged
 
-    def of_blocks(self, given: Operands, source: Source) -> Results:
-        ignored, bad = self.left_out(given, source.all_classes(self, given))
+    def of_blocks(self, given: Operands, split: Split) -> Results:
+        ignored, bad = self.left_out(given, split.classes)
         no_gradient = ignored | bad | (given.weights is not None and given.weights == 0)
         counts = None if no_gradient is False else jnp.where(no_gradient, 0, 1).astype(given.real)
         own = given._replace(weights=counts, z_loss=None)
         if given.label_smoothing is not None:
-            unmasked = source.unmasked(self, given.from_class(source.first_class(self, given)))
-            own = own._replace(
-                unmasked=lax.psum(unmasked, source.names) if source.names else unmasked
-            )
-        merged = source.merged(self, own)
+            own = own._replace(unmasked=split.unmasked())
+        # `best` is read from the logits, and nothing makes the backward pass wait for that.
+        loss = dataclasses.replace(self, overwrite=False) if self.predicts else self
+        merged = split.merged(loss, own)
         rows = guarded(
             lambda frozen: reference.with_z(merged, given, frozen), given.weights, ignored | bad
         )

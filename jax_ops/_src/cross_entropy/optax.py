@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.cross_entropy.api import cross_entropy
+from jax_ops._src.softmax.api import log_softmax
 
 
 def _axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -59,12 +60,31 @@ def _broadcast(shape: tuple[int, ...], labels: jax.Array) -> tuple[int, ...]:
         raise ValueError(f"labels must broadcast against {shape}, got {labels.shape}") from None
 
 
+def _not_by_rows(
+    logits: jax.Array,
+    labels: jax.Array,
+    axes: tuple[int, ...],
+    summed: tuple[int, ...],
+    flags: jax.Array | None,
+    implementation: Implementation,
+) -> jax.Array:
+    """Optax's formula, where broadcasting makes it sum over other classes than its softmax has."""
+    real = checks.compute_dtype(logits, labels)
+    if flags is not None:
+        logits = jnp.broadcast_to(logits, jnp.broadcast_shapes(logits.shape, flags.shape))
+        labels = jnp.where(flags, labels, 0)
+    log_p = log_softmax(logits.astype(real), axes, flags, implementation=implementation)
+    left_out = (labels == 0) & (log_p == -jnp.inf)
+    return -(labels.astype(real) * jnp.where(left_out, 0, log_p)).sum(summed)
+
+
 def softmax_cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
     axis: int | tuple[int, ...] | None = -1,
     where: ArrayLike | None = None,
     *,
+    overwrite_logits: bool = True,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Optax's loss of this name: `-sum(labels * log_softmax(logits))` for each example.
@@ -72,8 +92,10 @@ def softmax_cross_entropy(
     Args:
       logits: Any floating dtype. Do not widen them first: the sums are in float32 anyway.
       labels: Probabilities, which broadcast against `logits`.
-      axis: The axis or axes of the classes, or None for all.
-      where: False leaves out a class and its label, or without the classes' axes a whole example.
+      axis: The axis or axes of the classes in `logits`, or None for all.
+      where: With the rank of `logits`, False leaves out a class and its label. Without the classes'
+        axes, it leaves out a whole example.
+      overwrite_logits: As in `cross_entropy`.
       implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
 
     Returns:
@@ -83,12 +105,21 @@ def softmax_cross_entropy(
     if not jnp.issubdtype(labels.dtype, jnp.floating):  # One-hot.
         labels = labels.astype(checks.compute_dtype(logits))
     shape = _broadcast(logits.shape, labels)
-    axes = _axes(axis, shape)
-    logits, labels = jnp.broadcast_to(logits, shape), jnp.broadcast_to(labels, shape)
+    # Optax reads `axis` and `where` against the logits, to which the labels may add leading axes.
+    own, added = _axes(axis, logits.shape), len(shape) - logits.ndim
+    axes, summed = tuple(a + added for a in own), _axes(axis, shape)
+    if where is not None:
+        where = checks.array("where", where)
+        if where.ndim in (logits.ndim, logits.ndim - len(axes)):
+            where = jnp.expand_dims(where, range(added))
+    logits, flags = jnp.expand_dims(logits, range(added)), _flags(where, axes, shape)
+    labels = jnp.broadcast_to(labels, shape)
+    if summed != axes or any(logits.shape[a] != shape[a] for a in axes):
+        return _not_by_rows(logits, labels, axes, summed, flags, implementation)
     axis, (logits, labels, flags) = _one_axis(
-        axes, shape, logits, labels, _flags(where, axes, shape)
+        axes, shape, jnp.broadcast_to(logits, shape), labels, flags
     )
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"overwrite_logits": overwrite_logits}
     if flags is not None and flags.shape[axis] == 1:
         options["weights"] = flags.squeeze(axis)
     elif flags is not None:
@@ -104,6 +135,7 @@ def softmax_cross_entropy_with_integer_labels(
     axis: int | tuple[int, ...] = -1,
     where: ArrayLike | None = None,
     *,
+    overwrite_logits: bool = True,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Optax's loss of this name: `logsumexp(logits) - logits[label]` for each example.
@@ -118,6 +150,7 @@ def softmax_cross_entropy_with_integer_labels(
       axis: The axis or axes of the classes.
       where: False leaves a class out of the logsumexp, or without the classes' axes a whole
         example. An example with no class left gives 0.
+      overwrite_logits: As in `cross_entropy`.
       implementation: `"cuda"`, `"xla"`, or None for the kernels wherever they can run.
 
     Returns:
@@ -142,12 +175,13 @@ def softmax_cross_entropy_with_integer_labels(
     labels = jnp.broadcast_to(jnp.where(labels < 0, labels + classes, labels), examples)
     options: dict[str, Any] = {"axis": axis, "ignore_index": None, "reduction": "none"}
     options["implementation"] = implementation
+    overwrite = checks.flag("overwrite_logits", overwrite_logits)
     if flags is None or flags.shape[axis] == 1:
         weights = None if flags is None else flags.squeeze(axis)
-        return cross_entropy(logits, labels, weights=weights, **options)
+        return cross_entropy(logits, labels, weights=weights, overwrite_logits=overwrite, **options)
 
     # Optax subtracts a masked label's logit like any other. So the loss is taken at an unmasked
-    # class, and moved from there.
+    # class, and moved from there. That reads the logits too, so the loss leaves them whole.
     flags = jnp.broadcast_to(flags, logits.shape)
 
     def at(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -157,7 +191,9 @@ def softmax_cross_entropy_with_integer_labels(
 
     stands = at(flags, labels) | (labels < 0) | (labels >= classes)
     other, counts = jnp.where(stands, labels, flags.argmax(axis).astype(jnp.int32)), flags.any(axis)
-    loss = cross_entropy(logits, other, where=flags, weights=counts, **options)
+    loss = cross_entropy(
+        logits, other, where=flags, weights=counts, overwrite_logits=False, **options
+    )
     start, end = (
         jnp.where(counts & ~stands, at(logits, i), 0).astype(loss.dtype) for i in (other, labels)
     )

@@ -1,18 +1,12 @@
 """The calls of the divergences' kernels."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._src.divergence.options import Options
 from jax_ops._src.row_loss.cuda import KernelCall
 from jax_ops._src.row_loss.operands import Results
-
-if TYPE_CHECKING:
-    from jax_ops._src.divergence.op import JensenShannon, KullbackLeibler
 
 NORMALISERS = "row_max", "log_sum", "teacher_row_max", "teacher_log_sum"
 
@@ -41,7 +35,6 @@ def _run(
         call.per_vmap_index(given.scale),
         call.per_row(call.cotangents.get("loss")),
         d_total,
-        state_words=6,
         gradient=gradient,
         reverse=reverse,
         beta=np.float64(beta),
@@ -50,14 +43,14 @@ def _run(
     )
 
 
-def kullback_leibler(loss: KullbackLeibler, call: KernelCall) -> Results:
+def kullback_leibler(loss: Options, call: KernelCall) -> Results:
     d_log_sum = call.per_row(call.cotangents.get("log_sum"))
     options = {"partial": loss.partial, "reverse": loss.reverse}
     results = _run(call, call.absent, d_log_sum, sums=4, **options)
     return results | dict(zip(NORMALISERS, results["found"], strict=True))
 
 
-def jensen_shannon(loss: JensenShannon, call: KernelCall) -> Results:
+def jensen_shannon(loss: Options, call: KernelCall) -> Results:
     if not loss.partial:
         found = _run(call, call.absent, call.absent, sums=4, partial=False, gradient=False)["found"]
         return _run(call, found, call.absent, sums=2, partial=False, beta=loss.beta)

@@ -1,4 +1,4 @@
-"""The divergences as losses over rows: their options, and how blocks of classes merge."""
+"""The divergences as losses over rows: their results, and how blocks of classes merge."""
 
 import dataclasses
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_ops._src.divergence import cuda, reference
+from jax_ops._src.divergence.options import Options
 from jax_ops._src.log_probs.op import Picks
 from jax_ops._src.row_loss.blocks import Blocks
 from jax_ops._src.row_loss.cuda import KernelCall
-from jax_ops._src.row_loss.loss import Loss
-from jax_ops._src.row_loss.op import Source
+from jax_ops._src.row_loss.loss import Loss, Split
 from jax_ops._src.row_loss.operands import Operands, Results
 from jax_ops._src.row_loss.reference import weigh
 
@@ -21,12 +21,10 @@ def _as_block(given: Operands) -> Operands:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class KullbackLeibler(Loss):
+class KullbackLeibler(Options, Loss):
     """KL(teacher, student), or with `reverse` KL(student, teacher). The classes are last."""
 
     name = "divergence"
-
-    reverse: bool
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -59,24 +57,19 @@ class KullbackLeibler(Loss):
             student | teacher | {"loss": reference.settled(total, blocks.any(infinite), log_sums)}
         )
 
-    def of_blocks(self, given: Operands, source: Source) -> Results:
-        total = source.merged(self, _as_block(given))["loss"]
+    def of_blocks(self, given: Operands, split: Split) -> Results:
+        total = split.merged(self, _as_block(given))["loss"]
         return {"loss": weigh(total, given.weights, False, False)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class JensenShannon(Loss):
+class JensenShannon(Options, Loss):
     """The classes are last. A block takes the `row_max` and `log_sum` of both whole rows, since the
     log of a mixture cannot be corrected for them afterwards.
-
-    Attributes:
-      beta: The teacher's part of the mixture.
     """
 
     name = "divergence"
     on_kernel = ("logits", "log_sum")
-
-    beta: float
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -95,16 +88,16 @@ class JensenShannon(Loss):
     def merge(self, own: Results, temperature: Any, blocks: Blocks) -> Results:
         return {"loss": blocks.sum(own["loss"])}
 
-    def of_blocks(self, given: Operands, source: Source) -> Results:
+    def of_blocks(self, given: Operands, split: Split) -> Results:
         own = _as_block(given)
         picks = Picks(axis=self.axis, implementation=self.implementation, local=self.local)
-        none = source.example(self, given).astype(jnp.int32)[..., None] - 1
+        none = split.example.astype(jnp.int32)[..., None] - 1
         for side, alone in ("", own.student()), ("teacher_", own.teacher()):
-            rows = source.merged(picks, alone._replace(indices=none))
+            rows = split.merged(picks, alone._replace(indices=none))
             found = {
                 f"{side}{name}": rows[name].astype(given.real) for name in ("row_max", "log_sum")
             }
             own = own._replace(**found)
         # Two gradients of the logits are added up, so neither can take their place.
-        total = source.merged(dataclasses.replace(self, overwrite=False), own)["loss"]
+        total = split.merged(dataclasses.replace(self, overwrite=False), own)["loss"]
         return {"loss": weigh(total, given.weights, False, False)}

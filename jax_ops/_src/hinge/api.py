@@ -9,6 +9,7 @@ from jax_ops._src.core import checks, dispatch
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.windows import MAX_RANK, Padding, Sizes, Window, batch_hint, spatial_shape
 from jax_ops._src.hinge import op
+from jax_ops._src.hinge.options import Options
 from jax_ops._src.hinge.trees import Tree, check_features, check_nodes
 
 
@@ -72,7 +73,7 @@ def hinge_conv(
         )
     window, x = window.padding_first(x, last)
 
-    options = op.Options(tree, last, checks.deterministic(deterministic), window)
+    options = Options(tree, last, checks.deterministic(deterministic), window)
     described = op.describe_conv(options, weights.ndim - 3, grouped=fan_in != channels)
     return dispatch.run(described, implementation, x, thresholds, ordinals, weights)[0]
 
@@ -133,7 +134,7 @@ def hinge_forest(
     if bare:
         x = x[None]
 
-    options = op.Options(tree, last, checks.deterministic(deterministic))
+    options = Options(tree, last, checks.deterministic(deterministic))
     describe = op.describe_mixed_forest if mixing else op.describe_forest
     described = describe(options, x.ndim - 2, weights.ndim - 2)
     (y,) = dispatch.run(described, implementation, x, thresholds, ordinals, weights, *mixing)

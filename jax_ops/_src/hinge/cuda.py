@@ -5,11 +5,9 @@ dtype of the margins, and planar `x` unless a convolution is nearly depthwise. X
 and can fuse the copy into whatever produced `x`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +19,14 @@ from jax_ops._src.core.windows import (
     Window,
     three_axes,
 )
+from jax_ops._src.hinge.options import Options
 
-if TYPE_CHECKING:
-    from jax_ops._src.hinge.op import Options
+# These choose a layout, a number of parts and the size of scratch space. The kernels adapt to what
+# they are given, so the numbers decide speed and memory, and no result beyond its rounding.
 
 # A mixed forest with few pixels is split into parts, until there are about so many pixels in all.
 BUSY_PIXELS = 8192
-LEAST_PART = 128  # Trees. A block walks so many at once.
+LEAST_PART = 128  # Trees. Fewer would leave threads idle.
 # Bytes for a convolution's partial sums. The most gives way to the size of a larger result.
 LEAST_PARTIALS, MOST_PARTIALS = 2**22, 2**28
 SMALL_TREE = 512  # Weights. Shared memory has no room for the partial sums of a larger one.

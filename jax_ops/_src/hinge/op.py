@@ -1,24 +1,13 @@
-"""The hinge ops: their options and axes."""
+"""The hinge ops: their axes."""
 
 import dataclasses
 
 from jax_ops._src.core.op import Op, numbered
 from jax_ops._src.core.windows import (
-    Window,
     in_layout,
 )
 from jax_ops._src.hinge import cuda, reference
-from jax_ops._src.hinge.trees import Tree
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The static options of both ops. A forest has no window."""
-
-    tree: Tree
-    channels_last: bool
-    deterministic: bool
-    window: Window | None = None
+from jax_ops._src.hinge.options import Options
 
 
 def describe_conv(options: Options, extra_rank: int, grouped: bool) -> Op:

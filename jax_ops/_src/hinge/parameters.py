@@ -165,7 +165,7 @@ def _last_tests(ordinals: jax.Array) -> tuple[jax.Array, jax.Array]:
     # Counted from 1, a node's ancestors are its number without its last bits.
     numbers = lax.broadcasted_iota(jnp.int32, ordinals.shape, ordinals.ndim - 1) + 1
 
-    def climb(state: Arrays, _: None) -> tuple[Arrays, None]:
+    def climb(_: jax.Array, state: Arrays) -> Arrays:
         below, ancestor, side = state
         above = jnp.maximum(below // 2 - 1, 0)
         found = (side == 0) & (below > 1) & (_at(ordinals, above) == ordinals)
@@ -173,11 +173,11 @@ def _last_tests(ordinals: jax.Array) -> tuple[jax.Array, jax.Array]:
             jnp.where(found, above, ancestor),
             jnp.where(found, below % 2 * 2 - 1, side),
         )
-        return (below // 2, ancestor, side), None
+        return below // 2, ancestor, side
 
     none = jnp.zeros_like(ordinals)
     start: Arrays = numbers + none, none, none
-    (_, ancestor, side), _ = lax.scan(climb, start, length=ordinals.shape[-1].bit_length() - 1)
+    _, ancestor, side = lax.fori_loop(1, ordinals.shape[-1].bit_length(), climb, start)
     return ancestor, side
 
 

@@ -6,13 +6,11 @@ so that its memory is a few times that of its result. A mixed forest does so wit
 a time.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +18,8 @@ import numpy as np
 from jax import lax
 
 from jax_ops._src.core import checks
+from jax_ops._src.hinge.options import Options
 from jax_ops._src.hinge.trees import Tree
-
-if TYPE_CHECKING:
-    from jax_ops._src.hinge.op import Options
 
 Results = TypeVar("Results")
 CHUNK = 32  # The most trees of a mixed forest whose results exist at once.
@@ -66,7 +62,7 @@ def walk(tree: Tree, margin: Callable[[jax.Array], jax.Array], unrolled: bool = 
     m = lax.stop_gradient(margin(jnp.int32(0)))
     bit = (m > 0).astype(jnp.int32)
     state: tuple[jax.Array, ...] = 1 + bit, bit, jnp.zeros_like(bit), jnp.abs(m)
-    if unrolled:
+    if unrolled or tree.depth == 1:  # Under `disable_jit`, `scan` refuses an empty loop.
         for level in range(1, tree.depth):
             state, _ = step(state, jnp.int32(level))
     else:
@@ -178,8 +174,8 @@ def mixed_forest(
     real, last = checks.compute_dtype(x, thresholds, weights, mix), options.channels_last
     features = jnp.moveaxis(x, -1 if last else 1, -1).astype(real)
     (trees, mixes), extra = mix.shape, weights.shape[2:]
-    chunks = -(-trees // CHUNK)
-    chunk = -(-trees // chunks) if trees else 1
+    chunks = max(-(-trees // CHUNK), 1)
+    chunk = max(-(-trees // chunks), 1)
 
     def in_chunks(array: jax.Array) -> jax.Array:
         """The last chunk is filled up with trees that do not count."""

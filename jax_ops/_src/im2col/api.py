@@ -10,7 +10,7 @@ from jax_ops._src.core import checks, dispatch, sharding, windows
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.windows import Padding, Sizes, Window
 from jax_ops._src.im2col import op
-from jax_ops._src.im2col.op import Patches
+from jax_ops._src.im2col.options import Patches
 
 
 def im2col(

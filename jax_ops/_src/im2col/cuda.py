@@ -1,9 +1,5 @@
 """The calls of the kernels, on arrays without a vmap axis."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 
@@ -11,9 +7,7 @@ from jax_ops._src.core import extension, sharding
 from jax_ops._src.core.windows import (
     three_axes,
 )
-
-if TYPE_CHECKING:
-    from jax_ops._src.im2col.op import Patches
+from jax_ops._src.im2col.options import Patches
 
 
 def _call(

@@ -2,49 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from jax_ops._src.core.op import Arrays, Axes, Op, numbered
-from jax_ops._src.core.windows import (
-    Window,
-    in_layout,
-)
 from jax_ops._src.im2col import cuda, reference
-
-
-@dataclasses.dataclass(frozen=True)
-class Patches:
-    """A window on an image of spatial shape `image`."""
-
-    window: Window
-    image: tuple[int, ...]
-    channels_last: bool = True
-
-    @property
-    def positions(self) -> tuple[int, ...]:
-        return self.window.output(self.image)
-
-    def shape(self, batch: Any, spatial: tuple[Any, ...], channels: Any) -> tuple[Any, ...]:
-        return in_layout((batch,), spatial, channels, self.channels_last)
-
-    def channels(self, shape: tuple[int, ...]) -> int:
-        return shape[-1 if self.channels_last else 1]
+from jax_ops._src.im2col.options import Patches
 
 
 def axes(options: Patches, stem: str, channels: str) -> Axes:
     return options.shape("batch", numbered(stem, len(options.image)), channels)
-
-
-def im2col_kernel(options: Patches, x: jax.Array) -> jax.Array:
-    """The bare kernel, for another op's calls on one device."""
-    return cuda.im2col(options, x)
-
-
-def col2im_kernel(options: Patches, columns: jax.Array) -> jax.Array:
-    """The bare kernel, for another op's calls on one device."""
-    return cuda.col2im(options, columns)
 
 
 def _unfold(options: Patches, _: Sequence[int], x: jax.Array) -> Arrays:

@@ -1,24 +1,25 @@
 """The losses that are fused with the product that makes their logits."""
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
-from jax_ops._src.core.rows import check_classes
 from jax_ops._src.cross_entropy import api as cross_entropy
 from jax_ops._src.divergence import api as divergence
 from jax_ops._src.linear_loss.op import Linear
 from jax_ops._src.linear_loss.products import Products
 from jax_ops._src.log_probs import api as log_probs
-from jax_ops._src.row_loss import arguments
 from jax_ops._src.row_loss.operands import Operands
+from jax_ops._src.rows.kernels import check_classes
 
 # Each chunk reads and writes the float32 gradient that is summed over the chunks, which takes 4096
 # rows or classes to hide. A chunk of no more than D of them is no larger than that gradient.
@@ -46,6 +47,7 @@ def linear_cross_entropy(
     softcap: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     reduction: str = "mean",
+    scale: ArrayLike = 1.0,
     num_classes: int | None = None,
     axis_name: Hashable = None,
     return_stats: bool = False,
@@ -100,6 +102,7 @@ def linear_cross_entropy(
         softcap=softcap,
         temperature=temperature,
         reduction=reduction,
+        scale=scale,
         num_classes=num_classes,
         return_stats=return_stats,
         implementation=implementation,
@@ -117,6 +120,7 @@ def linear_log_probs(
     logits_dtype: DTypeLike | None = jnp.float32,
     chunk_size: int | None = None,
     chunk_axis: str = "rows",
+    ignore_index: int | None = -100,
     softcap: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     num_classes: int | None = None,
@@ -142,6 +146,7 @@ def linear_log_probs(
         given,
         given.hidden.shape[:-1],
         indices,
+        ignore_index=ignore_index,
         softcap=softcap,
         temperature=temperature,
         num_classes=num_classes,
@@ -169,6 +174,7 @@ def linear_divergence(
     teacher_softcap: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     reduction: str = "mean",
+    scale: ArrayLike = 1.0,
     num_classes: int | None = None,
     axis_name: Hashable = None,
     implementation: Implementation = None,
@@ -176,8 +182,9 @@ def linear_divergence(
     """The `divergence` of two output layers, without holding all the logits of either.
 
     The arguments are those of `linear_cross_entropy` and `divergence`. The teacher has the
-    student's rows and classes, and may have another `D`. `transpose_kernel` is for both kernels.
-    The logits are float32 by default, since a small divergence magnifies their rounding.
+    student's rows, and may have another `D`, or with `num_classes` another padding of the classes.
+    `transpose_kernel` is for both kernels. The logits are float32 by default, since a small
+    divergence magnifies their rounding.
 
     Example:
       >>> import jax.numpy as jnp, jax_ops
@@ -195,11 +202,14 @@ def linear_divergence(
             f"teacher_hidden must have the rows of hidden, {examples}, got shape "
             f"{given.teacher_hidden.shape}"
         )
-    if given.teacher_kernel.shape[not transpose_kernel] != classes:
-        raise ValueError(
-            f"teacher_kernel must have the {classes} classes of kernel, got shape "
-            f"{given.teacher_kernel.shape}"
-        )
+    fitted = functools.partial(
+        divergence.padded_alike, classes=classes, num_classes=num_classes, axis_name=axis_name
+    )
+    given = given._replace(
+        teacher_kernel=fitted("teacher_kernel", given.teacher_kernel, int(not transpose_kernel))
+    )
+    if teacher_bias is not None:
+        given = given._replace(teacher_bias=fitted("teacher_bias", given.teacher_bias, 0))
     return divergence.of_source(
         _source(
             given, transpose_kernel, precision, logits_dtype, chunk_size, chunk_axis, axis_name
@@ -213,6 +223,7 @@ def linear_divergence(
         teacher_softcap=teacher_softcap,
         temperature=temperature,
         reduction=reduction,
+        scale=scale,
         num_classes=num_classes,
         implementation=implementation,
     )
@@ -253,6 +264,8 @@ def _source(
     axis_name: Hashable,
 ) -> Linear:
     dtype = None
+    if isinstance(logits_dtype, jax.Array | np.ndarray):
+        raise TypeError(f"logits_dtype must be a dtype, got an array of {logits_dtype.dtype}")
     if logits_dtype is not None:
         dtype = jnp.dtype(
             jax.dtypes.canonicalize_dtype(checks.float_dtype("logits_dtype", logits_dtype))
@@ -262,7 +275,7 @@ def _source(
     if chunk_size is None:
         chunk_size = _default_chunk(given, products, chunk_axis)
     return Linear(
-        names=arguments.mesh_axes(axis_name),
+        names=checks.axis_names(axis_name),
         products=products,
         chunk=checks.integer("chunk_size", chunk_size, 1),
         by_classes=chunk_axis == "classes",

@@ -7,7 +7,7 @@ on each device's own rows, so the devices exchange a parameter's gradient once.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from jax.interpreters import partial_eval
 from jax_ops._src.core import checks, sharding
 from jax_ops._src.core.op import Axes
 from jax_ops._src.core.vmap import vmap_size_of
-from jax_ops._src.linear_loss import chunks
+from jax_ops._src.linear_loss import chunks, narrow
 from jax_ops._src.linear_loss.products import Products, finite
 from jax_ops._src.row_loss.loss import Loss
 from jax_ops._src.row_loss.op import Sizes, Source, of_block, run
@@ -83,10 +83,12 @@ class Linear(Source):
 
     def reference(self, loss: Loss, given: Operands) -> Results:
         def step(inner: Loss, own: Operands, _: Results, first: Any) -> Results:
-            inner = dataclasses.replace(inner, gradients=("logits",) if loss.gradients else ())
-            results = self._of_logits(inner, self._with_logits(own), first)
+            plain = self._with_logits(own)
             if not loss.gradients:
-                return results
+                return self._of_logits(inner, plain, first)
+            narrows = _narrows(own, plain, loss.gradients)
+            inner = dataclasses.replace(inner, gradients=("logits",), narrow=narrows)
+            results = self._of_logits(inner, plain, first)
             d_logits = results.pop("d_logits")
             return results | self._pulled_back(loss.gradients, own, finite(own.hidden), d_logits)
 
@@ -105,12 +107,19 @@ class Linear(Source):
             whole: Any, inner: Loss, own: Operands, cotangents: Results, first: Any
         ) -> Results:
             plain = self._with_logits(own)
+            if plain.logits.dtype == "float16":  # Their gradient would underflow in that dtype.
+                plain = plain._replace(logits=plain.logits.astype("float32"))
 
             def outputs(arrays: dict[str, jax.Array]) -> Results:
                 results = self._of_logits(inner, plain._replace(**arrays), first)
                 return {name: results[name] for name in loss.outputs}
 
-            found = _only_gradients(outputs, {n: getattr(plain, n) for n in varied}, cotangents)
+            if varied == ["logits"] and _narrows(own, plain, factors):
+                block = plain.from_class(first) if self.by_classes else plain
+                found = {"logits": narrow.logits_gradient(inner, block, cotangents)}
+            else:
+                at = {name: getattr(plain, name) for name in varied}
+                found = _only_gradients(outputs, at, cotangents)
             cleaned = finite(own.hidden) if whole is None else whole
             gradients = self._pulled_back(factors, own, cleaned, found.pop("logits", None))
             return gradients | {f"d_{name}": gradient for name, gradient in found.items()}
@@ -206,6 +215,12 @@ class Linear(Source):
 
         results = chunks.sweep(of_chunk, own.present, axis_of, length, size, listed)
         return {name: restored(name, array) for name, array in results.items()}
+
+
+def _narrows(own: Operands, plain: Operands, wanted: Collection[str]) -> bool:
+    """Whether all that reads the logits' gradient would first round it to bfloat16."""
+    product = checks.common_dtype(own.hidden, own.kernel)
+    return product == "bfloat16" and plain.logits.dtype == "float32" and "bias" not in wanted
 
 
 def _only_gradients(function: Callable[[Results], Results], at: Results, of: Results) -> Results:

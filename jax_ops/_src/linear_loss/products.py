@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_ops._src.core import checks
 
@@ -53,19 +54,32 @@ class Products:
     def logits(self, hidden: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
         return _logits(self, hidden, kernel, bias)
 
+    def _gain(self, d_logits: jax.Array) -> jax.Array:
+        """The factor that lifts the largest finite element to the top of float16's range.
+
+        Without it most of a mean's gradient would underflow, unless the loss were scaled.
+        """
+        sums_in_half = getattr(self.precision, "accumulation_type", None) == np.float16
+        largest = jnp.abs(finite(lax.stop_gradient(d_logits))).max(initial=2.0**-100)
+        return (1 if sums_in_half else 2**15) / largest
+
     def gradients(
         self, hidden: jax.Array, kernel: jax.Array, d_logits: jax.Array, dtypes: Mapping[str, Any]
     ) -> dict[str, jax.Array]:
         """Those of the factors that `dtypes` names, given `finite(hidden)`."""
         operands, found = checks.common_dtype(hidden, kernel), {}
+        gain = self._gain(d_logits) if operands == "float16" and dtypes.keys() - {"bias"} else None
+        factor = d_logits if gain is None else d_logits * gain
+
+        def product(spec: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+            if gain is None:
+                return self._product(spec, a, b, operands, dtype)
+            return (self._product(spec, a, b, operands, gain.dtype) / gain).astype(dtype)
+
         if "hidden" in dtypes:
-            found["d_hidden"] = self._product(
-                "rc,K->rd", d_logits, kernel, operands, dtypes["hidden"]
-            )
+            found["d_hidden"] = product("rc,K->rd", factor, kernel, dtypes["hidden"])
         if "kernel" in dtypes:
-            found["d_kernel"] = self._product(
-                "rd,rc->K", hidden, d_logits, operands, dtypes["kernel"]
-            )
+            found["d_kernel"] = product("rd,rc->K", hidden, factor, dtypes["kernel"])
         if "bias" in dtypes:
             found["d_bias"] = d_logits.sum(0, dtypes["bias"])
         return found

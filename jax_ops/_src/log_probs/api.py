@@ -8,17 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops._src.core import checks, sharding, tracers
+from jax_ops._src.core import checks, sharding
 from jax_ops._src.core.dispatch import Implementation
-from jax_ops._src.core.logsumexp import freeze
 from jax_ops._src.log_probs.op import Picks
 from jax_ops._src.row_loss import arguments, reference
 from jax_ops._src.row_loss.op import Source
 from jax_ops._src.row_loss.operands import Operands
 from jax_ops._src.row_loss.reduction import Settings, prepared, replicated
 from jax_ops._src.row_loss.stored import Stored
-
-IGNORED = -100
+from jax_ops._src.rows.logsumexp import freeze
 
 
 class LogProbs(NamedTuple):
@@ -36,18 +34,20 @@ def log_probs(
     logits: ArrayLike,
     indices: ArrayLike,
     *,
+    ignore_index: int | None = -100,
     softcap: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     num_classes: int | None = None,
     axis_name: Hashable = None,
+    overwrite_logits: bool = True,
     implementation: Implementation = None,
 ) -> LogProbs:
     """`log_softmax(logits)` at a few classes of each row, with its entropy, as a policy needs them.
 
     A masked class has the constant log-probability `-inf`, and adds 0 to the entropy. An index of
-    -100 gives 0 and no gradient, and a row with no other index passes no NaN back, whatever it
-    holds. Any other index out of range gives NaN, and its row passes no gradient. The keywords are
-    those of `cross_entropy`.
+    `ignore_index` gives 0 and no gradient, and a row with no other index passes no NaN back,
+    whatever it holds. Any other index out of range gives NaN, and its row passes no gradient. The
+    keywords are those of `cross_entropy`.
 
     Args:
       logits: `(..., classes)`.
@@ -61,13 +61,15 @@ def log_probs(
     """
     logits = arguments.logits("logits", logits)
     return of_source(
-        Stored(names=arguments.mesh_axes(axis_name)),
+        Stored(names=checks.axis_names(axis_name)),
         Operands(logits=logits),
         logits.shape[:-1],
         indices,
+        ignore_index=ignore_index,
         softcap=softcap,
         temperature=temperature,
         num_classes=num_classes,
+        overwrite_logits=overwrite_logits,
         implementation=implementation,
     )
 
@@ -78,7 +80,9 @@ def of_source(
     examples: tuple[int, ...],
     indices: ArrayLike,
     *,
+    ignore_index: int | None,
     num_classes: int | None,
+    overwrite_logits: bool = True,
     implementation: Implementation,
     **scalars: ArrayLike | None,
 ) -> LogProbs:
@@ -91,19 +95,21 @@ def of_source(
     loss = Picks(
         axis=len(examples),
         implementation=checks.implementation(implementation),
-        overwrite=tracers.is_temporary(given.logits),
+        overwrite=checks.flag("overwrite_logits", overwrite_logits),
     )
-    given = given._replace(indices=indices, **arguments.scalars(**scalars))
-    return _evaluate(Settings(loss, source, arguments.num_classes(num_classes)), given)
+    given = given._replace(indices=indices, **arguments.scalars(examples, **scalars))
+    settings = Settings(loss, source, arguments.num_classes(num_classes))
+    return _evaluate(settings, arguments.ignore_index(ignore_index), given)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate(settings: Settings, given: Operands) -> LogProbs:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _evaluate(settings: Settings, ignore_index: int | None, given: Operands) -> LogProbs:
     loss, source, given = settings.loss, settings.source, prepared(settings, given)
     several = given.indices.ndim > loss.axis
     indices = given.indices if several else given.indices[..., None]
     indices = sharding.like(indices, source.example(loss, given)[..., None])
-    ignored = indices == IGNORED
+    ignored = jnp.zeros_like(indices, bool) if ignore_index is None else indices == ignore_index
+    indices = jnp.where(ignored, -1, indices)  # It may be a class.
     bad = ((indices < 0) | (indices >= source.all_classes(loss, given))) & ~ignored
     frozen = bad.any(-1)
     idle = frozen | ignored.all(-1)

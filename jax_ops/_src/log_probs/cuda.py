@@ -49,7 +49,6 @@ def log_probs(call: KernelCall) -> Results:
         call.scalars("softcap"),
         picked,
         *backward,
-        state_words=3,
         caps=given.softcap is not None,
     )
     if cotangents:

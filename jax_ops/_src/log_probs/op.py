@@ -9,8 +9,7 @@ from jax_ops._src.core import checks
 from jax_ops._src.log_probs import cuda, reference
 from jax_ops._src.row_loss.blocks import Blocks
 from jax_ops._src.row_loss.cuda import KernelCall
-from jax_ops._src.row_loss.loss import Loss
-from jax_ops._src.row_loss.op import Source
+from jax_ops._src.row_loss.loss import Loss, Split
 from jax_ops._src.row_loss.operands import Operands, Results
 
 
@@ -47,5 +46,5 @@ class Picks(Loss):
         spoilt = checks.nan_or_zero((owned != 0) & jnp.isnan(log_sum), log_sum.dtype)
         return merged | {"log_probs": blocks.sum(shifted) + spoilt, "owned": owned}
 
-    def of_blocks(self, given: Operands, source: Source) -> Results:
-        return source.merged(self, given)
+    def of_blocks(self, given: Operands, split: Split) -> Results:
+        return split.merged(self, given)

@@ -14,8 +14,8 @@ from jax_ops._src.core.windows import (
     batch_hint,
 )
 from jax_ops._src.roi import geometry, op
-from jax_ops._src.roi.geometry import MAX_LEVELS, MAX_SCALE, MAX_SIDE, Channels
-from jax_ops._src.roi.op import Options, Rule
+from jax_ops._src.roi.geometry import MAX_LEVELS, MAX_SCALE, MAX_SIDE
+from jax_ops._src.roi.options import BYTES, Channels, Options, Rule
 
 OutputSize = int | Sequence[int]
 
@@ -296,7 +296,7 @@ def _check_dtypes(options: Options, name: str, maps: Sequence[jax.Array]) -> Non
     dtypes = list(dict.fromkeys(m.dtype for m in maps))
     if options.mapping != Channels.SAME:
         checks.float_dtype(name, dtypes[0])
-    elif not (set(dtypes) <= set(checks.FLOATS) or (len(dtypes) == 1 and dtypes[0] in op.BYTES)):
+    elif not (set(dtypes) <= set(checks.FLOATS) or (len(dtypes) == 1 and dtypes[0] in BYTES)):
         raise TypeError(
             f"{name} must be float32, bfloat16, float16 or float64, or else all bool or all uint8, "
             f"got {' and '.join(map(str, dtypes))}"

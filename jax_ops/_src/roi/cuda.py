@@ -1,11 +1,9 @@
 """The calls of the pooling kernels. They see one list of images and one list of boxes."""
 
-from __future__ import annotations
-
 import enum
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +12,8 @@ import numpy as np
 from jax_ops._src.core import checks, extension
 from jax_ops._src.core.op import Arrays
 from jax_ops._src.core.vmap import fold, vmap_size_of
-from jax_ops._src.roi.geometry import MAX_SIDE, Channels
-
-if TYPE_CHECKING:
-    from jax_ops._src.roi.op import Options
-
+from jax_ops._src.roi.geometry import MAX_SIDE
+from jax_ops._src.roi.options import Channels, Options
 
 # Planes up to this size are faster through shared memory. On a card with less of it, the handler
 # goes through them in bands.

@@ -5,32 +5,18 @@ A span is the samples of one row or column of bins that lie on the map, as the f
 column. Its source is the two integers image and level.
 """
 
-from __future__ import annotations
-
-import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import checks
-
-if TYPE_CHECKING:
-    from jax_ops._src.roi.op import Options
-
+from jax_ops._src.roi.options import Options
 
 MAX_LEVELS = 8
 MAX_SIDE = 2**22  # Positions and counts of samples are float32.
 MAX_SCALE = 1e20  # A box within 1e15 of the origin stays finite in float32.
-
-
-class Channels(enum.IntEnum):
-    """Which channel of the map bin `b` of output channel `k` reads, as in ffi/roi/roi.h."""
-
-    SAME = 0  # k
-    BINS_INSIDE = 1  # k * bins + b
-    BINS_OUTSIDE = 2  # b * outputs + k
 
 
 class Extent(NamedTuple):

@@ -1,6 +1,5 @@
 """Region pooling as one op, which pools spans of samples, and the two ways from boxes to it."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -8,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jax_ops._src.core import checks, dispatch, sharding
@@ -18,53 +16,7 @@ from jax_ops._src.core.windows import (
     in_layout,
 )
 from jax_ops._src.roi import cuda, geometry, reference
-from jax_ops._src.roi.geometry import Channels
-
-BYTES = np.dtype(bool), np.dtype("uint8")  # Masks and photographs, which are read as they are.
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The op takes the maps, then the spans and the sources of geometry.py.
-
-    Attributes:
-      name: That of the public function, for errors.
-      batched: The boxes have an axis of images, and their sources' image index is not read.
-      sample_limit: No span has more samples.
-    """
-
-    name: str
-    bins: tuple[int, int]
-    max: bool
-    mapping: Channels
-    channels_last: bool
-    deterministic: bool
-    batched: bool = True
-    sample_limit: int = 0
-
-    def size(self, features: jax.Array) -> tuple[int, int]:
-        """The height and width of a map, whatever axes come before its images."""
-        height, width = features.shape[-3:-1] if self.channels_last else features.shape[-2:]
-        return height, width
-
-    def channels(self, features: jax.Array) -> int:
-        return features.shape[-1 if self.channels_last else -3]
-
-    def result_dtype(self, features: jax.Array) -> np.dtype:
-        return np.dtype("float32") if features.dtype in BYTES else features.dtype
-
-    def outputs(self, features: jax.Array) -> int:
-        return self.channels(features) // (math.prod(self.bins) if self.mapping else 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """The static geometry of torchvision's ops."""
-
-    scales: tuple[float, ...]
-    ratio: int
-    aligned: bool
-    canonical: tuple[float, float] = (224, 4)
+from jax_ops._src.roi.options import Options, Rule
 
 
 # The checkpoints keep the boxes for the backward pass, and not their larger spans.

@@ -3,34 +3,31 @@
 Boxes go through in chunks, and a chunk loops over its samples for as long as any of its bins has
 one. So the memory is that of the result and the maps, however large the boxes are. JAX cannot
 reverse such a loop, so each mode has a transpose of its own. That of the maximum finds its winners
-again, chunk by chunk.
+again, chunk by chunk. With very few samples a bin, the forward pass needs neither loop: it is one
+expression, which XLA fuses.
 
 Every array starts with an axis of images, which is a batch axis of each gather, so that XLA can
 shard it. A flat list of boxes counts as one image.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._src.core import checks, sharding
-from jax_ops._src.core.linear import linear
+from jax_ops._src.core.fusion import materialize
 from jax_ops._src.roi import chunks
-from jax_ops._src.roi.geometry import Channels
-
-if TYPE_CHECKING:
-    from jax_ops._src.roi.op import Options
-
+from jax_ops._src.roi.linear import linear
+from jax_ops._src.roi.options import Channels, Options
 
 FEW_SAMPLES = 4  # With no more along an axis, boxes take about the same time.
+UNROLLED_SAMPLES = 2  # More along each axis would compile slowly as one expression.
 
 
 class Sample(NamedTuple):
@@ -39,6 +36,7 @@ class Sample(NamedTuple):
     y: jax.Array
     x: jax.Array
     held: jax.Array  # Which have such a sample.
+    in_place: bool = False  # Whether to read maps whose bins lie inside their channels as they are.
 
 
 class Boxes(NamedTuple):
@@ -95,6 +93,20 @@ class Boxes(NamedTuple):
         start = at(jnp.zeros_like(rows), jnp.zeros_like(rows), state)
         return lax.while_loop(lambda c: ((c[0] < rows) & (columns > 0)).any(), step, start)[-1]
 
+    def unrolled(
+        self, body: Callable[[Sample, Any, Any], Any], state: Any, *, options: Options
+    ) -> Any:
+        """The same without a loop, for very few samples."""
+        (down, across), limit = self.field(2), options.sample_limit
+        in_place = options.mapping == Channels.BINS_INSIDE
+        ys, xs = (
+            materialize(jnp.stack([self.position(axis, s) for s in range(limit)]))
+            for axis in range(2)
+        )
+        for i, j in itertools.product(range(limit), repeat=2):
+            state = body(Sample(ys[i], xs[j], (i < down) & (j < across), in_place), i, state)
+        return state
+
 
 def _index(table: jax.Array, pixel: jax.Array) -> tuple:
     """Rows of one image's table, or single values where each channel has a pixel of its own."""
@@ -105,13 +117,20 @@ def _index(table: jax.Array, pixel: jax.Array) -> tuple:
     return pixel, jnp.expand_dims(own, -1), jnp.arange(outputs, dtype=jnp.int32)
 
 
-def _read(table: jax.Array, boxes: Boxes, at: Sample) -> jax.Array:
-    """The samples' values, and 0 where there is none."""
-    get = jax.vmap(lambda own, pixel: own.at[_index(own, pixel)].get(mode="promise_in_bounds"))
+def _read(table: jax.Array, boxes: Boxes, at: Sample, absent: float = 0) -> jax.Array:
+    """The samples' values, and `absent` where there is none."""
+
+    @jax.vmap
+    def get(own: jax.Array, pixel: jax.Array) -> jax.Array:
+        index = _index(own, pixel)
+        if at.in_place:  # Undoes the transpose that made the table, so XLA need not copy the map.
+            own, index = own.swapaxes(1, 2), (index[0], slice(None), index[1])
+        return own.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
     pixels, down, across = boxes.corners(at)
     a, b, c, d = (get(table, pixel).astype(down.dtype) for pixel in pixels)
     top, bottom = a + (b - a) * across, c + (d - c) * across
-    return jnp.where(at.held, top + (bottom - top) * down, 0)
+    return jnp.where(at.held, top + (bottom - top) * down, absent)
 
 
 def _write(table: jax.Array, boxes: Boxes, at: Sample, cotangent: jax.Array) -> jax.Array:
@@ -129,9 +148,9 @@ def _over_samples(boxes: Boxes, sums: jax.Array) -> jax.Array:
     return sums * down * across
 
 
-def _mean(boxes: Boxes, table: jax.Array) -> jax.Array:
+def _mean(boxes: Boxes, table: jax.Array, loop: Callable = Boxes.loop) -> jax.Array:
     zeros = boxes.result_like(table, 0)
-    return _over_samples(boxes, boxes.loop(lambda at, _, s: s + _read(table, boxes, at), zeros))
+    return _over_samples(boxes, loop(boxes, lambda at, _, s: s + _read(table, boxes, at), zeros))
 
 
 def _mean_transposed(boxes: Boxes, cotangent: jax.Array, gradient: jax.Array) -> jax.Array:
@@ -139,8 +158,22 @@ def _mean_transposed(boxes: Boxes, cotangent: jax.Array, gradient: jax.Array) ->
     return boxes.loop(lambda at, _, gradient: _write(gradient, boxes, at, share), gradient)
 
 
-def _winners(boxes: Boxes, table: jax.Array) -> tuple[jax.Array, Sample]:
-    """The largest value of each bin and channel, and the sample on the map that has it."""
+def _stands(boxes: Boxes, best: jax.Array) -> jax.Array:
+    """Whether a bin has samples on the map, and none off it whose 0 exceeds their `best`."""
+    (down, across), (above, beside) = boxes.field(2), boxes.field(3)
+    return (down > 0) & (across > 0) & ~((best < 0) & (above + beside > 0))
+
+
+def _largest(boxes: Boxes, table: jax.Array, loop: Callable = Boxes.loop) -> jax.Array:
+    def compare(at: Sample, _: Any, best: jax.Array) -> jax.Array:
+        return jnp.maximum(best, _read(table, boxes, at, -jnp.inf))
+
+    best = loop(boxes, compare, boxes.result_like(table, -jnp.inf))
+    return jnp.where(_stands(boxes, best), best, 0)
+
+
+def _winners(boxes: Boxes, table: jax.Array) -> Sample:
+    """For each bin and channel, the sample on the map that has the largest value."""
 
     def compare(at: Sample, row: jax.Array, state: tuple) -> tuple:
         value, best = _read(table, boxes, at), state[0]
@@ -152,28 +185,32 @@ def _winners(boxes: Boxes, table: jax.Array) -> tuple[jax.Array, Sample]:
     first = (jnp.zeros_like(lowest) + boxes.position(axis, 0) for axis in range(2))
     best, y, x, lower = boxes.loop(compare, (lowest, *first, no))
     # A sample off the map has the value 0, and wins a tie if it comes first.
-    (down, across), (above, beside) = boxes.field(2), boxes.field(3)
+    above, beside = boxes.field(3)
     earlier = (above % 2 == 1) | (beside % 2 == 1) | ((beside > 0) & lower)
-    beaten = ((best < 0) & (above + beside > 0)) | ((best == 0) & earlier)
-    won = (down > 0) & (across > 0) & ~beaten
-    return jnp.where(won, best, 0), Sample(y, x, won)
+    return Sample(y, x, _stands(boxes, best) & ~((best == 0) & earlier))
 
 
 def _at_winners(boxes: Boxes, tangent: jax.Array, table: jax.Array) -> jax.Array:
-    return _read(tangent, boxes, _winners(boxes, table)[1])
+    return _read(tangent, boxes, _winners(boxes, table))
 
 
 def _at_winners_transposed(
     boxes: Boxes, cotangent: jax.Array, gradient: jax.Array, table: jax.Array
 ) -> jax.Array:
-    return _write(gradient, boxes, _winners(boxes, table)[1], cotangent)
+    return _write(gradient, boxes, _winners(boxes, table), cotangent)
 
 
 def _take(array: jax.Array, places: jax.Array) -> jax.Array:
     return jax.vmap(lambda own, index: own.at[index].get(mode="promise_in_bounds"))(array, places)
 
 
-def _for_each_chunk(even: bool, boxes: Boxes, elements: int, visit: Callable, state: Any) -> Any:
+def _has_at_most(options: Options, samples: int) -> bool:
+    return isinstance(options.sample_limit, int) and options.sample_limit <= samples
+
+
+def _for_each_chunk(
+    options: Options, boxes: Boxes, elements: int, visit: Callable, state: Any
+) -> Any:
     """Runs `state = visit(state, chunk, its places among the boxes)`."""
 
     def of_places(state: Any, places: jax.Array, active: jax.Array) -> Any:
@@ -184,10 +221,13 @@ def _for_each_chunk(even: bool, boxes: Boxes, elements: int, visit: Callable, st
         )
 
     samples = jnp.multiply(*boxes.grid()).reshape(boxes.maps.shape[:2])
+    even = _has_at_most(options, FEW_SAMPLES)
     return chunks.for_each(samples, elements, even, of_places, state)
 
 
-def _pooled(function: Callable, even: bool, table: jax.Array, *constants: jax.Array) -> jax.Array:
+def _pooled(
+    function: Callable, options: Options, table: jax.Array, *constants: jax.Array
+) -> jax.Array:
     """`function(chunk, table, *others)` of all chunks. The constants are `Boxes`, then others."""
     boxes, others = Boxes(*constants[:3]), constants[3:]
     result = boxes.result_like(table, 0)
@@ -199,11 +239,11 @@ def _pooled(function: Callable, even: bool, table: jax.Array, *constants: jax.Ar
     def visit(result: jax.Array, chunk: Boxes, places: jax.Array) -> jax.Array:
         return add(result, places, function(chunk, table, *others))
 
-    return _for_each_chunk(even, boxes, elements, visit, result)
+    return _for_each_chunk(options, boxes, elements, visit, result)
 
 
 def _spread(
-    function: Callable, even: bool, shape: tuple, cotangent: jax.Array, *constants: jax.Array
+    function: Callable, options: Options, shape: tuple, cotangent: jax.Array, *constants: jax.Array
 ) -> jax.Array:
     """The transpose of `_pooled`, from `function(chunk, its cotangent, gradient, *others)`."""
     boxes, others = Boxes(*constants[:3]), constants[3:]
@@ -215,30 +255,39 @@ def _spread(
     def visit(gradient: jax.Array, chunk: Boxes, places: jax.Array) -> jax.Array:
         return function(chunk, _take(cotangent, places), gradient, *others)
 
-    return _for_each_chunk(even, boxes, elements, visit, gradient)
+    return _for_each_chunk(options, boxes, elements, visit, gradient)
+
+
+def _forward(
+    function: Callable, options: Options, table: jax.Array, *boxes: jax.Array
+) -> jax.Array:
+    if not _has_at_most(options, UNROLLED_SAMPLES):
+        return _pooled(function, options, table, *boxes)
+    return function(Boxes(*boxes), table, functools.partial(Boxes.unrolled, options=options))
 
 
 def _linear(
-    function: Callable, transpose: Callable, even: bool, table: jax.Array, *constants: jax.Array
+    function: Callable,
+    transpose: Callable,
+    options: Options,
+    table: jax.Array,
+    *constants: jax.Array,
 ) -> jax.Array:
-    return linear(
-        functools.partial(_pooled, function, even),
-        functools.partial(_spread, transpose, even, table.shape[1:]),
-        table,
-        *constants,
-    )
+    spread = functools.partial(_spread, transpose, options, table.shape[1:])
+    return linear(function, spread, table, *constants)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _max(even: bool, table: jax.Array, boxes: Boxes) -> jax.Array:
-    return _pooled(lambda *args: _winners(*args)[0], even, table, *boxes)
+def _max(options: Options, table: jax.Array, boxes: Boxes) -> jax.Array:
+    return _forward(_largest, options, table, *boxes)
 
 
 @_max.defjvp
-def _max_jvp(even: bool, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _max_jvp(options: Options, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     table, boxes = lax.stop_gradient(primals)
-    tangent = _linear(_at_winners, _at_winners_transposed, even, tangents[0], *boxes, table)
-    return _max(even, *primals), tangent
+    read = functools.partial(_pooled, _at_winners, options)
+    tangent = _linear(read, _at_winners_transposed, options, tangents[0], *boxes, table)
+    return _max(options, *primals), tangent
 
 
 def _table(options: Options, maps: list[jax.Array]) -> jax.Array:
@@ -267,13 +316,13 @@ def _pool(
         spans[:, :, rows:],
         jnp.stack([starts + image * height * width, height, width], -1),
     )
-    even = isinstance(options.sample_limit, int) and options.sample_limit <= FEW_SAMPLES
     if 0 in (*level.shape, *table.shape):
         pooled = boxes.result_like(table, 0)
     elif options.max:
-        pooled = _max(even, table, boxes)
+        pooled = _max(options, table, boxes)
     else:
-        pooled = _linear(_mean, _mean_transposed, even, table, *boxes)
+        mean = functools.partial(_forward, _mean, options)
+        pooled = _linear(mean, _mean_transposed, options, table, *boxes)
     return jnp.where(jnp.isnan(spans[:, :, :1, 3:, None]), jnp.nan, pooled)
 
 

@@ -1,6 +1,5 @@
 """Checks of the arguments that several losses take."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -9,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks
-from jax_ops._src.core.rows import check_classes
 from jax_ops._src.row_loss.operands import SCALAR_RANGES
+from jax_ops._src.rows.kernels import check_classes
 
 
 def logits(name: str, value: ArrayLike) -> jax.Array:
@@ -22,25 +21,35 @@ def logits(name: str, value: ArrayLike) -> jax.Array:
     return array
 
 
-def scalars(**options: Any) -> dict[str, Any]:
+def _temperatures(value: ArrayLike, examples: tuple[int, ...]) -> jax.Array:
+    array = checks.array("temperature", value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        checks.float_dtype("temperature", array.dtype)
+    return checks.broadcastable("temperature", array, "the examples", examples)
+
+
+def scalars(examples: tuple[int, ...], **options: Any) -> dict[str, Any]:
     """Those that change anything, so that the others cost nothing."""
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in options.items():
-        if value is not None or not name.endswith("softcap"):
+        if name == "temperature" and isinstance(value, jax.Array | np.ndarray) and value.ndim:
+            checked[name] = _temperatures(value, examples)
+        elif value is not None or not name.endswith("softcap"):
             value = checks.scalar(name, value, *SCALAR_RANGES[name])
-            if isinstance(value, jax.Array) or value != (1 if name == "temperature" else 0):
+            neutral = 1 if name in ("temperature", "scale") else 0
+            if isinstance(value, jax.Array) or value != neutral:
                 checked[name] = value
     return checked
 
 
-def mesh_axes(axis_name: Hashable) -> tuple:
-    if axis_name is None:
-        return ()
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-
-
 def num_classes(value: Any) -> int | None:
     return None if value is None else checks.integer("num_classes", value, 1)
+
+
+def ignore_index(value: Any) -> int | None:
+    """Wider indices saturate to the two values of int32 that are left out here."""
+    limit = checks.INT32_MAX
+    return None if value is None else checks.integer("ignore_index", value, -limit, limit - 1)
 
 
 def reduction(value: Any) -> str:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._src.core.logsumexp import tempered
 from jax_ops._src.row_loss.operands import Results
+from jax_ops._src.rows.logsumexp import tempered
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,15 +2,18 @@
 of outer.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core import checks, extension, rows
+from jax_ops._src.core import checks, extension
 from jax_ops._src.core.vmap import fold, vmap_size_of
 from jax_ops._src.row_loss.operands import Operands, Results
+from jax_ops._src.row_loss.options import RowOptions
+from jax_ops._src.rows import kernels as row_kernels
 
 
 class KernelCall:
@@ -22,20 +25,20 @@ class KernelCall:
     """
 
     def __init__(
-        self,
-        given: Operands,
-        cotangents: Results,
-        wanted: Collection[str],
-        axis: int,
-        overwrite: bool,
+        self, options: RowOptions, given: Operands, cotangents: Results, wanted: Collection[str]
     ) -> None:
         self.given, self.cotangents, self.wanted = given, cotangents, wanted
         self.vmap_size = vmap_size_of([*given.present.values(), *cotangents.values()])
-        self.shape = rows.three_axes(given.logits.shape, self.vmap_size, axis, axis + 1)
-        self.rows, self.real, self.overwrite = self.shape[::2], given.real, overwrite
+        self.shape = row_kernels.three_axes(
+            given.logits.shape, self.vmap_size, options.axis, options.axis + 1
+        )
+        self.rows, self.real = self.shape[::2], given.real
         self.absent = jnp.zeros(0, self.real)
         pair = [a for a in (given.logits, given.teacher_logits) if a is not None]
         self.dtype = checks.common_dtype(*pair, *[self.real] * (self.real == "float64"))
+        narrows = options.narrow and self.dtype == "float32"
+        self.gradient_dtype = jnp.dtype("bfloat16") if narrows else self.dtype
+        self.overwrite = options.overwrite and not narrows
 
     def per_logit(self, array: jax.Array | None, dtype: Any = None) -> jax.Array:
         if array is None:
@@ -55,7 +58,8 @@ class KernelCall:
     def scalars(self, *names: str) -> jax.Array:
         """A kernel's `Scalars`: the reciprocal of the temperature, then these operands.
 
-        A cap is followed by its reciprocal. What is not given is 0.
+        A cap is followed by its reciprocal. What is not given is 0. There is a set for each index
+        of the vmap axis, or for each row if the rows have temperatures of their own.
         """
         temperature, zero = self.given.temperature, jnp.zeros(1, self.real)
         values = [zero + 1 if temperature is None else 1 / temperature]
@@ -64,6 +68,12 @@ class KernelCall:
             values.append(zero if value is None else value)
             if name.endswith("softcap"):
                 values.append(zero if value is None else 1 / value)
+        if values[0].ndim > 1:
+            rate, *others = values
+            shared = (
+                jnp.broadcast_to(v[:, None], (len(v), math.prod(rate.shape[1:]))) for v in others
+            )
+            values = [self.per_row(v).ravel() for v in (rate, *shared)]
         return jnp.stack([v.astype(self.real) for v in jnp.broadcast_arrays(*values)], 1)
 
     def run(
@@ -71,7 +81,6 @@ class KernelCall:
         handler: str,
         types: Mapping[str, tuple[Any, Any] | None],
         *operands: jax.Array,
-        state_words: int,
         gradient: bool = True,
         **attributes: Any,
     ) -> Results:
@@ -79,14 +88,11 @@ class KernelCall:
 
         Args:
           types: The shape and dtype of each further result, or None to leave it out.
-          state_words: How many numbers the kernel keeps for a part of a row.
           gradient: Whether to ask for the gradient, if that is wanted.
         """
         logits, gradient = self.per_logit(self.given.logits), gradient and "d_logits" in self.wanted
-        types = {"d_logits": (self.shape, self.dtype) if gradient else None, **types}
-        timeout, scratch = rows.plan(
-            logits, 1 + (self.given.teacher_logits is not None), state_words
-        )
+        types = {"d_logits": (self.shape, self.gradient_dtype) if gradient else None, **types}
+        timeout, scratch = row_kernels.plan(logits, 1 + (self.given.teacher_logits is not None))
         *results, _ = extension.call(
             handler,
             [*(jax.ShapeDtypeStruct(*own or ((0,), self.real)) for own in types.values()), scratch],

@@ -1,41 +1,41 @@
 """What a loss over rows of logits states about itself."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
 
 from jax_ops._src.row_loss.blocks import Blocks
 from jax_ops._src.row_loss.cuda import KernelCall
 from jax_ops._src.row_loss.operands import Operands, Results
+from jax_ops._src.row_loss.options import RowOptions
 
-if TYPE_CHECKING:
-    from jax_ops._src.row_loss.op import Source
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """What a loss may ask of rows whose classes come in blocks.
+
+    Attributes:
+      classes: The number of classes in all blocks.
+      example: Zeros, one for each row and sharded as the rows are.
+      unmasked: Gives each row's number of unmasked classes in all blocks.
+      merged: Gives a loss's partial results on these operands, for all blocks together.
+    """
+
+    classes: int
+    example: jax.Array
+    unmasked: Callable[[], jax.Array]
+    merged: Callable[["Loss", Operands], Results]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Loss(abc.ABC):
-    """A loss's static options, and its maths.
-
-    Attributes:
-      axis: That of the classes.
-      partial: The classes are one block of more. Then a label may lie in another, and a weight is
-        not applied: one of 0 only says that a row that is not finite passes no gradient.
-      gradients: The operands whose gradients are among the results.
-      local: The operands are one device's shards already.
-      overwrite: The gradient may take the buffer of the logits.
-    """
+class Loss(RowOptions, abc.ABC):
+    """A loss's maths, with its static options."""
 
     name: ClassVar[str]
     on_kernel: ClassVar[tuple[str, ...]] = ("logits",)  # Whose gradients the kernel gives.
-
-    axis: int
-    implementation: Any
-    partial: bool = False
-    gradients: tuple[str, ...] = ()
-    local: bool = False
-    overwrite: bool = False
 
     @property
     @abc.abstractmethod
@@ -51,10 +51,6 @@ class Loss(abc.ABC):
     def results(self) -> tuple[str, ...]:
         return (*self.outputs, *(f"d_{name}" for name in self.gradients), *self.by_products)
 
-    def left_out(self, given: Operands, classes: int) -> tuple[Any, Any]:
-        """Which rows are ignored, and which have a bad label. Either may be a plain False."""
-        return False, False
-
     @abc.abstractmethod
     def reference(self, given: Operands) -> Results:
         """In plain `jnp`, and without `gradients`."""
@@ -68,5 +64,5 @@ class Loss(abc.ABC):
         """The partial results of several blocks, as those of one."""
 
     @abc.abstractmethod
-    def of_blocks(self, given: Operands, source: Source) -> Results:
-        """Whole rows' results, from `source.merged`."""
+    def of_blocks(self, given: Operands, split: Split) -> Results:
+        """Whole rows' results, from `split.merged`."""

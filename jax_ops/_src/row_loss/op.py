@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._src.core import checks, dispatch, sharding
-from jax_ops._src.core.logsumexp import freeze
 from jax_ops._src.core.op import Arrays, Axes, Op, ShardedReduction
 from jax_ops._src.row_loss.blocks import Blocks, padded
-from jax_ops._src.row_loss.loss import Loss
+from jax_ops._src.row_loss.loss import Loss, Split
 from jax_ops._src.row_loss.operands import BLOCK, CLASS, Operands, Results, axes_of
+from jax_ops._src.row_loss.reference import per_class
+from jax_ops._src.rows.logsumexp import freeze
 
 Sizes = Mapping[str, int]  # The results or gradients to give, and their vmap axes' lengths.
 
@@ -87,7 +88,15 @@ class Source(abc.ABC):
 
     def rows(self, loss: Loss, given: Operands) -> Results:
         """Whole rows' results."""
-        return loss.of_blocks(given, self) if self.is_split(loss, given) else run(loss, self, given)
+        if not self.is_split(loss, given):
+            return run(loss, self, given)
+
+        def unmasked() -> jax.Array:
+            own = self.unmasked(loss, given.from_class(self.first_class(loss, given)))
+            return lax.psum(own, self.names) if self.names else own
+
+        classes, example = self.all_classes(loss, given), self.example(loss, given)
+        return loss.of_blocks(given, Split(classes, example, unmasked, self.merged))
 
     def merged(self, loss: Loss, given: Operands) -> Results:
         """The partial results of all blocks together."""
@@ -100,7 +109,7 @@ class Source(abc.ABC):
         elif not self.names:  # Across devices, merging again would repeat the exchange.
             # The backward pass then keeps the blocks' results, and none of the merge's terms.
             merge = jax.checkpoint(merge)
-        return merge(own, given.weights, given.temperature)
+        return merge(own, given.weights, per_class(given.temperature, -1))
 
 
 def _merge(loss: Loss, blocks: Blocks, own: Results, weights: Any, temperature: Any) -> Results:
@@ -150,6 +159,12 @@ class Options:
     def ordered(self, results: Results) -> Arrays:
         return tuple(results[name] for name in self.loss.results)
 
+    def unpack(self, args: Arrays) -> tuple[Operands, Results]:
+        """The operands and the cotangents of a backward pass."""
+        count = len(self.operands)
+        cotangents = dict(zip(self.loss.outputs, args[count:], strict=True))
+        return Operands.of(self.operands, args[:count]), cotangents
+
 
 def _reference(options: Options, *args: jax.Array) -> Arrays:
     given = Operands.of(options.operands, args)
@@ -163,9 +178,7 @@ def _forward(options: Options, vmap_sizes: Sequence[int], *args: jax.Array) -> A
 
 
 def _backward(options: Options, vmap_sizes: Sequence[int | None], *args: jax.Array) -> Arrays:
-    loss, names = options.loss, options.operands
-    given = Operands.of(names, args[: len(names)])
-    cotangents = dict(zip(loss.outputs, args[len(names) :], strict=True))
+    loss, names, (given, cotangents) = options.loss, options.operands, options.unpack(args)
     sizes = {f"d_{name}": n for name, n in zip(names, vmap_sizes, strict=True) if n is not None}
     gradients = options.source.backward(loss, given, cotangents, sizes)
     return tuple(gradients[name] for name in sizes)
@@ -192,8 +205,8 @@ def _on_class_shards(options: Options, _: str | None, names: Axes, *args: jax.Ar
     return options.ordered(results)
 
 
-def run(loss: Loss, source: Source, given: Operands) -> Results:
-    """The loss's results, in one call of an op."""
+def run(loss: Loss, source: Source, given: Operands, **changes: Any) -> Results:
+    """The loss's results, in one call of an op. `changes` replace fields of that `Op`."""
     operands, count = given.present, source.block_count(loss, given)
     rows, listed = source.axes("loss", loss, given), () if count is None else (BLOCK,)
     on_kernel = () if loss.gradients else operands if source.composite else loss.on_kernel
@@ -214,5 +227,5 @@ def run(loss: Loss, source: Source, given: Operands) -> Results:
         composite=source.composite,
     )
     implementation = None if source.composite else loss.implementation
-    results = dispatch.run(op, implementation, *operands.values())
+    results = dispatch.run(dataclasses.replace(op, **changes), implementation, *operands.values())
     return dict(zip(loss.results, results, strict=True))

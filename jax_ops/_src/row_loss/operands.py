@@ -9,16 +9,18 @@ import numpy as np
 
 from jax_ops._src.core import checks
 from jax_ops._src.core.op import Axes, numbered
-from jax_ops._src.core.rows import TEMPERATURES
+from jax_ops._src.rows.kernels import TEMPERATURES
 
 CLASS, BLOCK = "class", "block"
 _CAPS = 2.0**-126, 2.0**126  # A cap and its reciprocal are both normal numbers.
+_ANY = -checks.FLOAT32_MAX, checks.FLOAT32_MAX
 SCALAR_RANGES = {
     "temperature": TEMPERATURES,
     "softcap": _CAPS,
     "teacher_softcap": _CAPS,
     "label_smoothing": (0, 1),
-    "z_loss": (-checks.FLOAT32_MAX, checks.FLOAT32_MAX),
+    "z_loss": _ANY,
+    "scale": _ANY,
 }
 PRODUCT = ("hidden", "kernel", "bias")
 
@@ -46,7 +48,7 @@ class Operands(NamedTuple):
     class_weights: Any = None
     class_flags: Any = None  # False masks a class in every row.
     limit: Any = None  # Classes from this one on are masked.
-    temperature: Any = None
+    temperature: Any = None  # A scalar, or one for each row.
     softcap: Any = None
     teacher_softcap: Any = None
     label_smoothing: Any = None
@@ -100,7 +102,9 @@ def axes_of(name: str, given: Operands, axis: int, transposed: bool = False) -> 
     name = name.removeprefix("d_").removeprefix("teacher_")
     if name in ("logits", "flags") or (name == "labels" and not given.indexed):
         return (*rows[:axis], CLASS, *rows[axis:])
-    if name in ("limit", "scale", *SCALAR_RANGES):
+    if name == "temperature" and given.temperature.ndim:
+        return rows
+    if name in ("limit", *SCALAR_RANGES):
         return ()
     if name in ("bias", "class_weights", "class_flags"):
         return (CLASS,)

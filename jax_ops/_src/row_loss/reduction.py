@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._src.core import checks, sharding
-from jax_ops._src.core.one_pass import in_one_pass
 from jax_ops._src.core.op import Arrays, Mask
 from jax_ops._src.row_loss import reference
 from jax_ops._src.row_loss.loss import Loss
+from jax_ops._src.row_loss.one_pass import in_one_pass
 from jax_ops._src.row_loss.op import Source
 from jax_ops._src.row_loss.operands import SCALAR_RANGES, Operands, Results
 
@@ -37,6 +37,9 @@ def prepared(settings: Settings, given: Operands) -> Operands:
         if name in present
     }
     rows, example = source.axes("loss", loss, given), source.example(loss, given)
+    if "temperature" in changes and changes["temperature"].ndim:
+        each = jnp.broadcast_to(changes["temperature"], example.shape)
+        changes["temperature"] = sharding.like(each, example)
     for name in sorted(present.keys() & {"labels", "weights", "flags"}):
         model = example if source.axes(name, loss, given) == rows else given.logits
         changes[name] = sharding.like(present[name], model)
@@ -48,18 +51,8 @@ def prepared(settings: Settings, given: Operands) -> Operands:
 
 
 def replicated(source: Source, results: Any) -> Any:
-    """Shows in the type that all shards of the classes hold the same results.
-
-    One that varies by its type counts once for each device in a gradient.
-    """
-
-    def one(result: jax.Array) -> jax.Array:
-        names = tuple(name for name in source.names if name in jax.typeof(result).mat.varying)
-        return (
-            lax.psum(jnp.where(lax.axis_index(names) == 0, result, 0), names) if names else result
-        )
-
-    return jax.tree.map(one, results)
+    """Shows in the type that all shards of the classes hold the same results."""
+    return jax.tree.map(lambda result: sharding.replicated(result, source.names), results)
 
 
 def _total_weight(settings: Settings, given: Operands, ignored: Any) -> jax.Array:
@@ -79,24 +72,28 @@ def _total_weight(settings: Settings, given: Operands, ignored: Any) -> jax.Arra
     return jnp.where(ignored, 0, shares).sum()
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _evaluate(settings: Settings, given: Operands) -> tuple[tuple[jax.Array, Results], Arrays]:
     """The loss and its statistics, and the gradients that it is asked for."""
     loss, source, given = settings.loss, settings.source, prepared(settings, given)
     ignored, bad = loss.left_out(given, source.all_classes(loss, given))
     total_weight = _total_weight(settings, given, ignored)
-    scale = jnp.ones_like(total_weight)
+    scale = jnp.ones_like(total_weight) if given.scale is None else given.scale
+    empty: Any = False
     if settings.reduction == "mean":
         empty = total_weight == 0
-        scale = jnp.where(empty, 0, 1 / jnp.where(empty, 1, total_weight))
+        scale = jnp.where(empty, 0, scale / jnp.where(empty, 1, total_weight))
 
-    rows = source.rows(loss, given._replace(scale=scale) if loss.gradients else given)
+    rows = source.rows(loss, given._replace(scale=scale if loss.gradients else None))
     value, stats = rows["loss"], {}
     if settings.reduction != "none":
-        # The NaN of a bad label is added last. It would reach every weight through the divisor.
+        value = jnp.where(empty, 0, jnp.where(bad, 0, value).sum()) * scale
+    elif given.scale is not None:
+        value = jnp.where(bad, 0, value) * scale
+    if settings.reduction != "none" or given.scale is not None:
+        # The NaN of a bad label is added last. It would reach the scale's gradient, and every
+        # weight's through the divisor.
         bad = bad if given.weights is None else bad & (given.weights != 0)
-        value = jnp.where(scale == 0, 0, jnp.where(bad, 0, value).sum()) * scale
-        value += checks.nan_or_zero(jnp.any(bad), value.dtype)
+        value += checks.nan_or_zero(jnp.any(bad) if value.ndim == 0 else bad, value.dtype)
     if "prediction" in rows:
         stats = {
             "logsumexp": reference.logsumexp(rows, given.temperature),
@@ -107,15 +104,11 @@ def _evaluate(settings: Settings, given: Operands) -> tuple[tuple[jax.Array, Res
     return replicated(source, (value, lax.stop_gradient(stats))), gradients
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def reduced(settings: Settings, given: Operands) -> tuple[jax.Array, Results]:
     """The loss after its `reduction`, and its statistics if it has any."""
     loss, source = settings.loss, settings.source
-    if (
-        settings.reduction == "none"
-        or source.is_split(loss, given)
-        or source.underflows(given)
-        or (loss.implementation == "xla" and not source.composite)  # XLA fuses its own passes.
-    ):
+    if settings.reduction == "none" or source.is_split(loss, given) or source.underflows(given):
         return _evaluate(settings, given)[0]
     names = tuple(name for name in source.parameters if name in given.present)
 
@@ -127,6 +120,5 @@ def reduced(settings: Settings, given: Operands) -> tuple[jax.Array, Results]:
     def value(arrays: Arrays, others: Operands) -> tuple:
         return both((), arrays, others)[0]
 
-    # No `jit` may stand around this, since it would hide the loss's cotangent.
-    function = in_one_pass(value, both, costly_to_scale=not source.composite)
+    function = in_one_pass(value, both)
     return function(tuple(getattr(given, n) for n in names), given._replace(**dict.fromkeys(names)))

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._src.core import checks
-from jax_ops._src.core.fusion import materialize
-from jax_ops._src.core.logsumexp import freeze, log_sum_exp, subtract_max, tempered
 from jax_ops._src.row_loss.operands import Operands, Results
+from jax_ops._src.rows.logsumexp import tempered
 
 
 def class_index(logits: jax.Array, axis: int) -> jax.Array:
@@ -19,8 +18,8 @@ def class_index(logits: jax.Array, axis: int) -> jax.Array:
 
 
 def masked(logits: jax.Array, given: Operands, axis: int) -> jax.Array:
-    """The logits in the arithmetic's dtype, with `-inf` for every masked class."""
-    x, index = logits.astype(given.real), class_index(logits, axis)
+    """The logits with `-inf` for every masked class."""
+    x, index = logits, class_index(logits, axis)
     if given.limit is not None:
         x = jnp.where(index < given.limit, x, -jnp.inf)
     if given.class_flags is not None:
@@ -32,24 +31,15 @@ def capped(x: jax.Array, cap: jax.Array | None) -> jax.Array:
     """What is not finite goes around `tanh`, whose slope would turn a gradient of 0 into NaN."""
     if cap is None:
         return x
+    x = x.astype(cap.dtype)
     finite = jnp.isfinite(x)
-    y = materialize(cap * jnp.tanh(jnp.where(finite, x, 0) / cap))
+    y = cap * jnp.tanh(jnp.where(finite, x, 0) / cap)
     return jnp.where(finite, y, jnp.where(x == jnp.inf, cap, x))
 
 
-def per_class(flags: Any, axis: int) -> Any:
-    """Rows' flags, or a plain False, in a form that broadcasts against their classes."""
-    return flags if flags is False else jnp.expand_dims(flags, axis)
-
-
-def normalised(
-    x: jax.Array, axis: int, temperature: jax.Array | None, frozen: Any
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`x` less its rows' maxima, `row_max` and `log_sum`. The `frozen` rows pass no gradient."""
-    frozen = per_class(frozen, axis)
-    shifted, row_max = subtract_max(freeze(x, frozen | (x == -jnp.inf)), axis)
-    log_sum = log_sum_exp(tempered(shifted, freeze(temperature, frozen)), axis)
-    return shifted, row_max.squeeze(axis), log_sum.squeeze(axis)
+def per_class(values: Any, axis: int) -> Any:
+    """Rows' values in a form that broadcasts against their classes. A scalar or None does so."""
+    return values if values is None or jnp.ndim(values) == 0 else jnp.expand_dims(values, axis)
 
 
 def logsumexp(rows: Results, temperature: jax.Array | None) -> jax.Array:

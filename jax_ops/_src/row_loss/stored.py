@@ -37,17 +37,22 @@ class Stored(Source):
         return given.logits.dtype == "float16"
 
     def reference(self, loss: Loss, given: Operands) -> Results:
-        return with_gradients(type(loss).reference, loss, given)
+        results = with_gradients(type(loss).reference, loss, given)
+        if loss.narrow:
+            results["d_logits"] = results["d_logits"].astype("bfloat16")
+        return results
 
     def forward(self, loss: Loss, given: Operands, sizes: Sizes) -> Results:
         return self.backward(loss, given, {}, sizes)
 
     def backward(self, loss: Loss, given: Operands, cotangents: Results, sizes: Sizes) -> Results:
-        call = KernelCall(given, cotangents, sizes, loss.axis, loss.overwrite)
+        call = KernelCall(loss, given, cotangents, sizes)
         results, logits = loss.kernel(call), given.logits
         rows = (call.vmap_size, *logits.shape[1 : loss.axis + 1], *logits.shape[loss.axis + 2 :])
 
         def shaped(name: str, array: jax.Array) -> jax.Array:
+            if name == "d_logits" and loss.narrow:
+                return array.reshape(call.vmap_size, *logits.shape[1:]).astype("bfloat16")
             if name.startswith("d_"):
                 return unfold(array, call.vmap_size, sizes[name], getattr(given, name[2:]))
             picks = given.indices.shape[-1:] if name in ("log_probs", "owned") else ()

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops._src.core import checks, sharding
+from jax_ops._src.core import checks, dispatch, sharding
 from jax_ops._src.core.dispatch import Implementation
-from jax_ops._src.core.rows import TEMPERATURES, check_classes
+from jax_ops._src.rows.kernels import TEMPERATURES, check_classes
 from jax_ops._src.softmax import op
+from jax_ops._src.softmax.options import Options
 
 Axis = int | Sequence[int] | None
 
@@ -87,9 +88,7 @@ def _normalize(
     scalars = []
     if isinstance(temperature, jax.Array) or temperature != 1:
         scalars.append(checks.within(temperature, *TEMPERATURES, checks.compute_dtype(x)))
-    options = op.Options(start, start + len(axes), log, bool(scalars))
-    function = op.log_softmax if log else op.softmax
-    if tuple(axes) == options.axes:
-        return sharding.like(function(options, implementation, x, *scalars), x)
-    y = function(options, implementation, jnp.moveaxis(x, axes, options.axes), *scalars)
+    options = Options(start, start + len(axes), log, bool(scalars))
+    described = op.describe(options, implementation, x.ndim)
+    (y,) = dispatch.run(described, implementation, jnp.moveaxis(x, axes, options.axes), *scalars)
     return sharding.like(jnp.moveaxis(y, options.axes, axes), x)

@@ -1,19 +1,15 @@
 """The calls of the softmax kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core import checks, rows
+from jax_ops._src.core import checks
 from jax_ops._src.core.op import Arrays
 from jax_ops._src.core.vmap import vmap_size_of
-
-if TYPE_CHECKING:
-    from jax_ops._src.softmax.op import Options
+from jax_ops._src.rows import kernels as row_kernels
+from jax_ops._src.softmax.options import Options
 
 
 def _call(name: str, options: Options, wanted: int | None, args: Arrays) -> Arrays:
@@ -23,7 +19,7 @@ def _call(name: str, options: Options, wanted: int | None, args: Arrays) -> Arra
         jnp.zeros(0, checks.compute_dtype(x)) if temperature is None else 1 / temperature[:, None]
     )
     axes = options.start, options.stop
-    return (rows.map_rows(name, *axes, wanted, arrays, 3, rate, log=options.log),)
+    return (row_kernels.map_rows(name, *axes, wanted, arrays, more=[rate], log=options.log),)
 
 
 def softmax(options: Options, vmap_sizes: Sequence[int], *args: jax.Array) -> Arrays:
@@ -33,5 +29,7 @@ def softmax(options: Options, vmap_sizes: Sequence[int], *args: jax.Array) -> Ar
 def softmax_backward(
     options: Options, vmap_sizes: Sequence[int | None], *args: jax.Array
 ) -> Arrays:
-    """Takes the input of log-softmax or the result of softmax first, and the cotangent last."""
-    return _call("softmax_backward", options, next(n for n in vmap_sizes if n is not None), args)
+    """Takes the operands of log-softmax, or any temperature and the result of softmax."""
+    if options.tempered and not options.log:
+        args = args[1], args[0], args[2]
+    return _call("softmax_backward", options, vmap_sizes[0], args)

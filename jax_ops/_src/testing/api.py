@@ -39,13 +39,13 @@ def check_op(
 
     | Convention | The op is run |
     | --- | --- |
-    | `transforms` | under `jit`, `grad`, `vmap`, `scan`, `remat`, `jvp` and second derivatives |
+    | `transforms` | under `jit`, `grad`, `vmap`, `scan`, `remat`, `jvp` and further derivatives |
     | `sharding` | on automatic and explicit meshes, and in `shard_map`; the batch is not gathered |
     | `operands` | on slices at odd offsets, transposes, broadcasts and constants |
     | `dtypes` | in four floating dtypes, mixtures of them, and several index dtypes |
     | `empty` | on an empty batch, and under a `vmap` of length 0 |
-    | `modes` | under strict promotion, `debug_nans`, `checkify`, `disable_jit`, policies, export |
-    | `determinism` | many times, for the same bits, and from several threads |
+    | `modes` | under JAX's modes, such as strict promotion and `debug_nans`; exported; on a CPU |
+    | `determinism` | many times and after other calls, for the same bits; from several threads |
 
     Each element is judged by its own size, or by the size of the terms that it sums, which is
     measured by disturbing the inputs. The error may be 1e-5 of that in float32 arithmetic and 1e-12

@@ -1,12 +1,14 @@
 """Checks under JAX's modes."""
 
+import functools
 import re
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import checkify
 
-from jax_ops._src.testing.subject import Check, Function, Subject, require, with_gradients
+from jax_ops._src.testing.subject import Check, Function, Subject, in_turn, require, with_gradients
 
 
 def check_needs_no_promotion(function: Function, *arrays: Any, platform: str | None = None) -> None:
@@ -48,6 +50,23 @@ def _disable_jit(subject: Subject) -> None:
     subject.verify(step)
 
 
+def _compile_time_eval(subject: Subject) -> None:
+    """On constants, whose results then are concrete, and on traced arrays."""
+
+    def step(*args: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            return with_gradients(subject.op)(*args)
+
+    subject.verify(lambda *args: jax.jit(lambda: jax.tree.map(np.asarray, step(*args)))())
+    subject.verify(jax.jit(step))
+
+
+def _on_a_cpu(subject: Subject) -> None:
+    """Where no kernel runs, nothing about the kernels may matter."""
+    default = functools.partial(subject.function, implementation=None)
+    subject.verify(jax.default_device("cpu")(with_gradients(default)))
+
+
 def _policy(subject: Subject, policy: Function) -> None:
     subject.verify(jax.jit(with_gradients(jax.checkpoint(subject.op, policy=policy))))
 
@@ -82,8 +101,8 @@ CHECKS: dict[str, Check] = {
     "modes/strict_promotion": _strict_promotion,
     "modes/debug_nans": _debug_nans,
     "modes/checkify": _checkify,
-    "modes/disable_jit": _disable_jit,
+    "modes/disable_jit": in_turn(_disable_jit, _compile_time_eval),
     "modes/dots_saveable": lambda s: _policy(s, jax.checkpoint_policies.dots_saveable),
     "modes/everything_saveable": lambda s: _policy(s, jax.checkpoint_policies.everything_saveable),
-    "modes/export": _export,
+    "modes/export": in_turn(_on_a_cpu, _export),
 }

@@ -201,6 +201,11 @@ def _gradients_of_each_example(subject: Subject, types: Types) -> None:
         _require_no_gather(collectives)
 
 
+def _batch_with_and_without_an_idle_axis(subject: Subject, types: Types) -> None:
+    _batch(subject, types)
+    _batch(subject, types * 2)
+
+
 def _on_each(name: str, check: Function, meshes: dict[str, Types], **options: Any) -> dict:
     return {
         f"sharding/{name}_{kind}": functools.partial(check, types=types, **options)
@@ -212,7 +217,7 @@ _LINES: dict[str, Types] = {"auto": (AUTO,), "explicit": (EXPLICIT,)}
 _GRIDS: dict[str, Types] = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT)}
 _ALL_GRIDS = _GRIDS | {"mixed": (EXPLICIT, AUTO)}
 CHECKS: dict[str, Check] = {
-    **_on_each("batch", _batch, _LINES),
+    **_on_each("batch", _batch_with_and_without_an_idle_axis, _LINES),
     **_on_each("shard_map", _shard_map, _LINES),
     **_on_each("unchecked_shard_map", _shard_map, _LINES, check_vma=False),
     **_on_each("partial_shard_map", _shard_map, _GRIDS),

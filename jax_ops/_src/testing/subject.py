@@ -201,3 +201,13 @@ class Subject:
 
 
 Check = Callable[[Subject], None]
+
+
+def in_turn(*parts: Check) -> Check:
+    """One check of several parts. The names of checks are public, so a new part joins its kin."""
+
+    def check(subject: Subject) -> None:
+        for part in parts:
+            part(subject)
+
+    return check

@@ -15,6 +15,7 @@ from jax_ops._src.testing.subject import (
     Function,
     NotApplicable,
     Subject,
+    in_turn,
     looped,
     of_floats,
     total,
@@ -165,6 +166,47 @@ def _derivative_rule(subject: Subject, shared_tangent: bool) -> None:
     assert_close(got, subject.expected(cotangent, subject.arrays, truth))
 
 
+def _own_vjp(subject: Subject) -> None:
+    """Inside both rules of the caller's `custom_vjp`."""
+    function, arrays = of_floats(_floating_results(subject.op), subject.arrays)
+    op = jax.custom_vjp(function)
+    op.defvjp(lambda *a: (function(*a), a), lambda a, c: jax.vjp(function, *a)[1](c))
+    cotangent = subject.cotangent(subject.arrays)
+    _, gradients = jax.jit(with_gradients(op))(cotangent, *arrays)
+    assert_close(gradients, subject.expected(cotangent, subject.arrays)[1])
+
+
+def _pullback_between_programs(subject: Subject) -> None:
+    """As in a pipeline: one program makes the residuals, and another applies a constant."""
+    function, arrays = of_floats(_floating_results(subject.op), subject.arrays)
+    cotangent = subject.cotangent(subject.arrays)
+    structure = jax.tree.structure(jax.eval_shape(lambda *a: jax.vjp(function, *a)[1], *arrays))
+    residuals = jax.jit(lambda *a: jax.tree.leaves(jax.vjp(function, *a)[1]))(*arrays)
+    floating = list(filter(is_floating, jax.tree.leaves(cotangent)))
+    gradients = jax.jit(lambda kept: jax.tree.unflatten(structure, kept)(floating))(residuals)
+    assert_close(gradients, subject.expected(cotangent, subject.arrays)[1])
+
+
+def _transposed_pullback(subject: Subject) -> None:
+    """It is the `jvp`, which solvers such as `gmres` rely on."""
+    ours, arrays = of_floats(_floating_results(subject.op), subject.arrays, subject.varied)
+    theirs, _ = of_floats(_floating_results(subject.reference), subject.arrays, subject.varied)
+    rng = np.random.default_rng(7)
+    tangents = tuple(np.asarray(rng.standard_normal(a.shape)).astype(a.dtype) for a in arrays)
+
+    def transposed(arrays: tuple, tangents: tuple) -> Any:
+        result, pullback = jax.vjp(ours, *arrays)
+        return jax.linear_transpose(pullback, result)(tangents)
+
+    try:
+        got = jax.jit(transposed)(arrays, tangents)
+    except TypeError as error:
+        if not _is_refusal(subject, error):
+            raise
+    else:
+        assert_close(got, measure(jax.jit(lambda *a: jax.jvp(theirs, *a)[1]), arrays, tangents))
+
+
 DERIVATIVES: dict[str, Function] = {
     "jvp": lambda f: lambda x: jax.jvp(f, (x,), (x,)),
     "jacfwd": jax.jacfwd,
@@ -173,7 +215,9 @@ DERIVATIVES: dict[str, Function] = {
 }
 CHECKS: dict[str, Check] = {
     "transforms/eager": lambda s: s.verify(with_gradients(s.op)),
-    "transforms/jit": lambda s: s.verify(with_gradients(jax.jit(s.op))),
+    "transforms/jit": in_turn(
+        lambda s: s.verify(with_gradients(jax.jit(s.op))), _pullback_between_programs
+    ),
     "transforms/remat": lambda s: s.verify(with_gradients(jax.checkpoint(s.op))),
     "transforms/compiles_once": _compiles_once,
     "transforms/each_gradient": _each_gradient,
@@ -184,10 +228,10 @@ CHECKS: dict[str, Check] = {
     "transforms/nested_vmap_second_last": lambda s: _nested_vmap(s, 1, -1),
     "transforms/scan": _scan,
     "transforms/finite_differences": _finite_differences,
-    **{
-        f"transforms/{name}": functools.partial(_derivative, derivative=derivative)
-        for name, derivative in DERIVATIVES.items()
-    },
-    "transforms/custom_jvp": lambda s: _derivative_rule(s, False),
+    "transforms/jvp": in_turn(lambda s: _derivative(s, DERIVATIVES["jvp"]), _transposed_pullback),
+    "transforms/jacfwd": lambda s: _derivative(s, DERIVATIVES["jacfwd"]),
+    "transforms/hessian": lambda s: _derivative(s, DERIVATIVES["hessian"]),
+    "transforms/grad_of_grad": lambda s: _derivative(s, DERIVATIVES["grad_of_grad"]),
+    "transforms/custom_jvp": in_turn(lambda s: _derivative_rule(s, False), _own_vjp),
     "transforms/custom_jvp_shared_tangent": lambda s: _derivative_rule(s, True),
 }

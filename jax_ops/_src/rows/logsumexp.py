@@ -18,10 +18,10 @@ def row_sum(x: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
 
 
 def subtract_max(x: jax.Array, axis: Any, names: Axes = ()) -> tuple[jax.Array, jax.Array]:
-    """`x` less each row's maximum, and that maximum."""
-    row_max = lax.stop_gradient(x).max(axis, keepdims=True)
+    """`x` less each row's maximum, and that maximum, which is finite in a row of `-inf`."""
+    row_max = lax.stop_gradient(x).max(axis, keepdims=True, initial=jnp.finfo(x.dtype).min)
     row_max = lax.pmax(row_max, names) if names else row_max
-    return x - jnp.where(row_max == -jnp.inf, 0, row_max), row_max
+    return x - row_max, row_max
 
 
 def tempered(x: jax.Array, temperature: jax.Array | None) -> jax.Array:
@@ -35,11 +35,13 @@ def tempered(x: jax.Array, temperature: jax.Array | None) -> jax.Array:
 def log_sum_exp(shifted: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
     """`log(sum(exp(shifted)))`, or 0 if all are masked.
 
-    The largest class's 1 stays out of the sum, where it would round the small terms away.
+    The largest class's 1 stays out of the sum, where it would round the small terms away. It is
+    found by `floor`, since on a CPU XLA fuses no comparison into a sum.
     """
-    largest = (shifted == 0).astype(shifted.dtype)
-    ties = jnp.maximum(row_sum(largest, axis, names) - 1, 0)
-    return jnp.log1p(row_sum(jnp.exp(shifted) - largest, axis, names) + ties)
+    # The sums share no term and no constant, since a shared one would go through memory.
+    rest = row_sum(jnp.exp(shifted) - (jnp.maximum(jnp.floor(shifted), -1) + 1), axis, names)
+    ties = 2 * row_sum(jnp.maximum(jnp.floor(shifted + shifted) + 0.5, 0), axis, names)
+    return jnp.log1p(rest + jnp.maximum(ties - 1, 0))
 
 
 def freeze(x: Any, where: Any) -> Any:

@@ -1,0 +1,1 @@
+"""What softmax, the losses and the channel normalisations share: reductions of rows."""

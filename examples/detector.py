@@ -29,6 +29,7 @@ from sklearn.model_selection import train_test_split
 
 import jax_ops
 from jax_ops.diagnostics import why_no_kernels
+from jax_ops.nnx import BatchNorm
 
 Implementation = Literal["cuda", "xla"] | None
 
@@ -169,7 +170,10 @@ class Detector(nnx.Module):
     def __init__(self, implementation: Implementation, rngs: nnx.Rngs) -> None:
         def block(inputs: int, outputs: int, stride: int = 1) -> nnx.Sequential:
             conv = nnx.Conv(inputs, outputs, (3, 3), stride, padding=1, use_bias=False, rngs=rngs)
-            return nnx.Sequential(conv, nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs), nnx.relu)
+            norm = BatchNorm(
+                outputs, momentum=0.9, activation="relu", implementation=implementation, rngs=rngs
+            )
+            return nnx.Sequential(conv, norm)
 
         last: dict = {"kernel_init": nnx.initializers.normal(0.01), "rngs": rngs}
         self.implementation = implementation

@@ -1,0 +1,67 @@
+"""The norms as an op: its axes, what it keeps, and where the default leaves it to XLA."""
+
+import dataclasses
+from itertools import compress
+
+import jax
+
+from jax_ops._src.activations.formulas import CURVED
+from jax_ops._src.core import dispatch
+from jax_ops._src.core.dispatch import Implementation
+from jax_ops._src.core.op import Arrays, Axes, Op, Residuals, ShardedReduction
+from jax_ops._src.norm import cuda, reference
+from jax_ops._src.norm.options import BY_SIGN, Operands, Options, pack
+
+# A block takes the pixels of one example's channels. With fewer, most of its threads are idle.
+LEAST_PIXELS = 16
+
+
+def _on_batch_shards(op: Op, names: Axes) -> Op:
+    assert isinstance(op.options, Options)
+    options = dataclasses.replace(op.options, names=op.options.names + names)
+    return dataclasses.replace(op, options=options, sharded_reduction=None, local=True)
+
+
+def _residuals(options: Options, data: Axes) -> Residuals:
+    results = (False,) if options.has.mean else (False, True, True)
+    signs = ((*data[:-1], "pack"),) * options.signs
+    kept = (*compress(options.kept, options.given), *results)
+    return Residuals(kept, signs, reference.tangent, reference.pullback)
+
+
+def _is_faster_on_xla(options: Options, x: jax.Array) -> bool:
+    if options.has.mean:  # Then the op is elementwise, and XLA fuses it into its neighbours.
+        return options.activation not in CURVED
+    pixels = x.shape[1 if options.channels_last else 2]
+    short = isinstance(pixels, int) and pixels < LEAST_PIXELS
+    return short and (options.groups is not None or (pixels > 1 and not options.channels_last))
+
+
+def run(options: Options, implementation: Implementation, given: Operands) -> Arrays:
+    """`y`, and unless they are given, the mean and the variance."""
+    x, own_statistics = given.x, not options.has.mean
+    signs = options.has.residual and options.activation in BY_SIGN and x.shape[2] % pack(x) == 0
+    options = dataclasses.replace(options, signs=signs)
+    data = ("batch", "pixel", "channel") if options.channels_last else ("batch", "channel", "pixel")
+    statistic = ("channel",) if options.groups is None else ("batch", "group")
+    reduces_batch = options.groups is None and own_statistics
+    fused = implementation is None and not own_statistics
+    if implementation is None and _is_faster_on_xla(options, x):
+        implementation = "xla"
+    args = list(compress(given, options.given))
+    op = Op(
+        name="batch_norm" if options.groups is None else "group_norm",
+        options=options,
+        ins=tuple(data if a.ndim == 3 else ("batch", "channel")[-a.ndim :] for a in args),
+        outs=(data, statistic, statistic) if own_statistics else (data,),
+        independent=() if reduces_batch else ("batch",),
+        batch=None if reduces_batch else "batch",
+        reference=reference.norm,
+        forward=None if fused else cuda.forward,
+        backward=cuda.backward,
+        residuals=_residuals(options, data),
+        skips_zeros=True,
+        auxiliary=0 if options.groups is None else 2,
+        sharded_reduction=ShardedReduction("batch", op=_on_batch_shards) if reduces_batch else None,
+    )
+    return dispatch.run(op, implementation, *args)

@@ -11,6 +11,9 @@ from tests.oracles import (
     im2col,
     linear_loss,
     log_probs,
+    norm,
+    pool,
+    resize,
     roi,
     softmax,
 )
@@ -26,6 +29,9 @@ __all__ = [
     "im2col",
     "linear_loss",
     "log_probs",
+    "norm",
+    "pool",
+    "resize",
     "roi",
     "softmax",
 ]

@@ -8,9 +8,13 @@ from tests.paths import (
     cross_entropy,
     hinge,
     im2col,
+    norm,
+    pool,
+    resize,
     roi,
     softmax,
 )
 
-OPS = hinge, softmax, cross_entropy, roi, boxes, im2col, conv, causal_conv, activations
+OPS = hinge, softmax, cross_entropy, roi, boxes, im2col, conv, causal_conv, activations, norm, pool
+OPS += (resize,)
 CASES = [case for op in OPS for case in op.cases()]

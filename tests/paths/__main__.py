@@ -8,7 +8,6 @@ from tests import spy
 from tests.paths import CASES
 from tests.paths.case import NO_GRAPHS
 
-jax.config.update("jax_disable_most_optimizations", True)
 spy.stop_poisoning()
 chosen = [case for case in CASES if case.name.startswith(tuple(sys.argv[1:]) or "")]
 for case in chosen:

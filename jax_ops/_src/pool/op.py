@@ -1,0 +1,56 @@
+"""The pools as ops. The maximum keeps its winners for its gradient, and the average is linear."""
+
+import dataclasses
+
+from jax_ops._src.core.op import Axes, Op, Residuals, numbered
+from jax_ops._src.pool import cuda, reference
+from jax_ops._src.pool.options import Pool
+
+
+def _axes(options: Pool, stem: str) -> Axes:
+    return options.layout("batch", numbered(stem, len(options.image)), "channel")
+
+
+def describe_average(options: Pool) -> Op:
+    return Op(
+        name="avg_pool",
+        options=options,
+        ins=(_axes(options, "pixel"),),
+        outs=(_axes(options, "position"),),
+        independent=("batch", "channel"),
+        batch="batch",
+        reference=reference.average,
+        forward=None if options.reduction else cuda.average,
+        adjoint=describe_average_adjoint,
+    )
+
+
+def describe_average_adjoint(options: Pool) -> Op:
+    op = describe_average(options)
+    return dataclasses.replace(
+        op,
+        name="avg_pool_adjoint",
+        ins=op.outs,
+        outs=op.ins,
+        reference=reference.average_adjoint,
+        forward=None if options.reduction else cuda.average_adjoint,
+        adjoint=describe_average,
+    )
+
+
+def describe_maximum(options: Pool) -> Op:
+    between = (_axes(options, f"pass{i}_") for i in range(len(options.passes) - 1))
+    return dataclasses.replace(
+        describe_average(options),
+        name="max_pool",
+        reference=reference.maximum,
+        forward=None if options.reduction else cuda.maximum,
+        backward=None if options.reduction else cuda.maximum_backward,
+        residuals=Residuals(
+            kept=(False, False),
+            extra=(*between, _axes(options, "position")),
+            tangent=reference.maximum_tangent,
+            pullback=reference.maximum_pullback,
+        ),
+        adjoint=None,
+    )

@@ -1,0 +1,1 @@
+"""Cross entropy on logits that are resized as they are read."""

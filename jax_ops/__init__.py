@@ -21,11 +21,16 @@ from jax_ops.losses import (
     linear_log_probs,
     log_probs,
     log_softmax,
+    resized_cross_entropy,
     softmax,
     softmax_with_loss,
     spatial_softmax_with_loss,
 )
+from jax_ops.norms import Statistics, batch_norm, group_norm
 from jax_ops.patches import causal_conv, col2im, conv, conv_transpose, im2col
+from jax_ops.pooling import avg_pool, max_pool
+from jax_ops.resizing import resize
+from jax_ops.rewrite import accelerate
 from jax_ops.roi import (
     light_head_roi_align,
     light_head_rois,
@@ -39,8 +44,12 @@ __all__ = [
     "CrossEntropyStats",
     "KeptBoxes",
     "LogProbs",
+    "Statistics",
+    "accelerate",
     "activation",
     "activations",
+    "avg_pool",
+    "batch_norm",
     "box_iou",
     "causal_conv",
     "col2im",
@@ -49,6 +58,7 @@ __all__ = [
     "cross_entropy",
     "divergence",
     "gated_activation",
+    "group_norm",
     "hinge",
     "hinge_conv",
     "hinge_forest",
@@ -61,11 +71,14 @@ __all__ = [
     "log_probs",
     "log_softmax",
     "losses",
+    "max_pool",
     "multiscale_roi_align",
     "nms",
     "normalize_channels",
     "normalize_channels_softmax",
     "ps_roi_align",
+    "resize",
+    "resized_cross_entropy",
     "roi_align",
     "scale_bias_activation",
     "softmax",

@@ -73,3 +73,17 @@ def test_two_processes_train_as_one_does(monkeypatch):
     )
     np.testing.assert_allclose(two, one, rtol=1e-3)
     assert len(one) == 3 and one[-1] < one[0]
+
+
+@pytest.mark.slow
+def test_pretrained():
+    hub, model = pytest.importorskip("huggingface_hub"), "timm/resnet18.a1_in1k"
+    try:
+        hub.hf_hub_download(model, "model.safetensors")
+    except hub.errors.LocalEntryNotFoundError:
+        pytest.skip("Hugging Face cannot be reached")
+    output = run("pretrained", "--model", model, "--batch", "1", "--repeats", "1")
+    plain, accelerated = re.findall(r"classes \[(.*)\]", output)
+    assert plain == accelerated
+    assert 281 <= int(plain.split(",")[0]) <= 285  # ImageNet's house cats.
+    assert "Replaced: 20 conv, 20 norm, 1 pool" in output

@@ -31,6 +31,9 @@ def report() -> str:
         built = f"{module.architectures} (CUDA {version})"
     devices = collections.Counter(device.device_kind for device in jax.local_devices())
     reason = why_no_kernels()
+    kernels = f"will not be used: {reason}." if reason else "will be used"
+    if partial := extension.left_out():
+        kernels += f" Besides, {partial}." if reason else f" in part: {partial}."
     rows = {
         "jax_ops": jax_ops.__version__,
         "jax": jax.__version__,
@@ -38,6 +41,6 @@ def report() -> str:
         "Python": platform.python_version(),
         "devices": ", ".join(f"{count} x {kind}" for kind, count in devices.items()),
         "architectures": built,
-        "kernels": f"will not be used: {reason}." if reason else "will be used",
+        "kernels": kernels,
     }
     return "\n".join(f"{name:<15}{value}" for name, value in rows.items())

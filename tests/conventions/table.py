@@ -15,7 +15,9 @@ from tests.causal_conv import data as sequences
 from tests.cross_entropy import data
 from tests.helpers import measure, normal
 from tests.hinge.data import mixed_forest, trees
+from tests.norm import data as norms
 from tests.oracles import activations, hinge, roi
+from tests.resized_loss.data import resized_cross_entropy
 from tests.roi.data import corners, fractions
 
 
@@ -32,6 +34,7 @@ class Entry:
     constant: tuple[int, ...] = ()  # Floating arrays whose gradient is defined as 0.
     loss: bool = False  # The result is at least float32.
     kept: int = 4  # The numbers for each row that a loss may keep for the backward pass.
+    statistics: int = 0  # The numbers that a norm may keep, for a batch of 64.
     reduced: bool = False  # The result has no batch axis.
     forward_mode: bool = False  # "cuda" has first derivatives in forward mode too.
     rounds_products: bool = False  # In a half type, it rounds values in between.
@@ -89,7 +92,6 @@ def _softmax(name, shape, axis):
         names=("x",),
         batched=(True,),
         kernels=("softmax_forward", "softmax_backward"),
-        forward_mode=name == "softmax",
         rounds_products=name == "softmax",  # Its backward pass reads its result.
     )
 
@@ -115,6 +117,23 @@ def _cross_entropy(reduction):
         loss=True,
         reduced=reduced,
         forward_mode=reduced,
+    )
+
+
+def _resized_cross_entropy(reduction):
+    def make(seed, batch, dtype):
+        logits, labels = normal(seed, (batch, 2, 2, 3), dtype), data.classes(seed, (batch, 3, 4), 3)
+        weights = data.positive(seed, labels.shape, dtype), data.positive(seed, (3,), dtype)
+        return logits, labels, *(weights if reduction == "none" else ())
+
+    plain = _cross_entropy(reduction)
+    return dataclasses.replace(
+        plain,
+        name=f"resized_{plain.name}",
+        op=functools.partial(resized_cross_entropy, reduction=reduction),
+        make=make,
+        oracle=functools.partial(oracles.resize.resized_cross_entropy, reduction=reduction),
+        kernels=tuple(f"resized_{kernel}" for kernel in plain.kernels),
     )
 
 
@@ -175,6 +194,20 @@ def _im2col(name, shape, **options):
     )
 
 
+def _pool(name, **options):
+    window = {"stride": (1, 2), "padding": ((1, 0), (1, 1)), "ceil_mode": True, **options}
+    return Entry(
+        name=name,
+        op=functools.partial(getattr(jax_ops, name), kernel_size=(2, 3), **window),
+        make=lambda seed, batch, dtype: (normal(seed, (batch, 3, 4, 2), dtype),),
+        oracle=functools.partial(getattr(oracles.pool, name), size=(2, 3), **window),
+        names=("x",),
+        batched=(True,),
+        kernels=(f"{name}_forward", f"{name}_backward"),
+        linear=name == "avg_pool",
+    )
+
+
 def _activation(op, oracle, shapes, names, kernel="activation", **options):
     def make(seed, batch, dtype):
         sizes = (batch, *shapes[0]), *shapes[1:]
@@ -188,7 +221,22 @@ def _activation(op, oracle, shapes, names, kernel="activation", **options):
         names=names,
         batched=(True, False, False)[: len(shapes)],
         kernels=(kernel,) * 2,
-        picks=op in ("activation", "scale_bias_activation"),
+        picks=op != "normalize_channels_softmax",
+    )
+
+
+def _norm(name, count, **options):
+    """With a small epsilon, so few values would have gradients that nearly cancel."""
+    return Entry(
+        name=name,
+        op=functools.partial(norms.norm, **options),
+        make=lambda seed, batch, dtype: norms.arrays(seed, (batch, 2, 4), dtype, -1, count, dtype),
+        oracle=functools.partial(norms.oracle, **options),
+        names=("x", "scale", "bias", "residual")[:count],
+        batched=(True, False, False, True)[:count],
+        kernels=("norm_forward", "norm_backward"),
+        statistics=2 * 64 * 2,
+        picks=name == "group_norm",
     )
 
 
@@ -299,6 +347,18 @@ TABLE = [
         kept=5 * 3,  # The results of two chunks, and of both together.
         rounds_products=True,
     ),
+    Entry(
+        name="resize",
+        op=functools.partial(jax_ops.resize, size=(5, 2)),
+        make=lambda seed, batch, dtype: (normal(seed, (batch, 3, 4, 2), dtype),),
+        oracle=oracles.resize.resize,
+        names=("x",),
+        batched=(True,),
+        kernels=("resize",) * 2,
+        linear=True,
+    ),
+    _resized_cross_entropy("none"),
+    _resized_cross_entropy("mean"),
     _roi("roi_align", _BOXES, "boxes"),
     _roi("ps_roi_align", _BOXES, "boxes"),
     _pyramid(_BOXES),
@@ -315,8 +375,12 @@ TABLE = [
     ),
     _im2col("im2col", (3, 4, 2)),
     _im2col("col2im", (3, 2, 12), output_size=(3, 4)),
-    _convolution("conv", (2, 3, 4, 2), ("im2col", "col2im", "im2col")),
-    _convolution("conv_transpose", (2, 3, 2, 4), ("col2im", "im2col", "im2col")),
+    _convolution("conv", (2, 3, 4, 2), ("im2col", "col2im", "im2col", *["mend_conv"] * 2)),
+    _convolution(
+        "conv_transpose", (2, 3, 2, 4), ("col2im", "im2col", "im2col", *["mend_conv"] * 2)
+    ),
+    _pool("max_pool", dilation=(2, 1)),
+    _pool("avg_pool", count_include_pad=False),
     Entry(
         name="causal_conv",
         op=functools.partial(sequences.causal_conv, activation="swish"),
@@ -326,6 +390,8 @@ TABLE = [
         batched=(True, False, False, True, True),
         kernels=("causal_conv_forward", "causal_conv_backward"),
     ),
+    _norm("batch_norm", 4, activation="leaky", epsilon=0.5),
+    _norm("group_norm", 3, groups=2, activation="swish", epsilon=0.5),
     _activation("activation", activations.activation, [(6,)], ("x",), name="mish"),
     _activation("gated_activation", activations.gated, [(3, 4)], ("x",), name="swish"),
     _activation(

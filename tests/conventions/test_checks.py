@@ -20,6 +20,8 @@ def routes(check):
     plain = "dtypes/", "determinism/", "operands/", "modes/debug_nans", "modes/checkify"
     if check == "modes/export":
         return *BODIES, "default"  # On several devices, the kernels cannot be exported.
+    if check == "transforms/jvp":
+        return *ROUTES, "gpu-default"
     return BODIES if check.startswith(plain) else ROUTES
 
 

@@ -54,12 +54,29 @@ VARIANTS = {
     "im2col-valid": with_arrays(jax_ops.im2col, 3, stride=2),
     "im2col-long": in_each_layout(with_arrays(jax_ops.im2col, (1, 17), padding="SAME")),
     "col2im-same": folded,
+    "max_pool-same": with_arrays(jax_ops.max_pool, 3, stride=2, padding="SAME"),
+    "max_pool-valid": in_each_layout(with_arrays(jax_ops.max_pool, 3, stride=2, ceil_mode=True)),
+    "max_pool-separable": with_arrays(jax_ops.max_pool, (2, 35), stride=1, padding="SAME"),
+    "avg_pool-same": with_arrays(jax_ops.avg_pool, 2, stride=3, padding="SAME"),
+    "avg_pool-ceil": with_arrays(jax_ops.avg_pool, 3, stride=2, padding=1, ceil_mode=True),
     "conv-same": with_arrays(
         jax_ops.conv, normal(1, (3, 1, 2, 4)), stride=2, padding="SAME", groups=2
     ),
     "conv-valid": in_each_layout(with_arrays(jax_ops.conv, normal(1, (2, 4, 3, 3)), stride=2)),
     "conv_transpose": with_arrays(
         jax_ops.conv_transpose, normal(1, (3, 1, 2, 4)), normal(2, (2,)), stride=2, padding="SAME"
+    ),
+    "resize-valid": with_arrays(jax_ops.resize, (3, 8), method="cubic", convention="torch"),
+    "resize-shrunk": in_each_layout(with_arrays(jax_ops.resize, (2, 7), align_corners=True)),
+    "resize-doubled": lambda x, **options: jax_ops.resize(
+        x, (2 * x.shape[1], 2 * x.shape[2]), method="nearest", **options
+    ),
+    "resized_cross_entropy": lambda x, **options: jax_ops.resized_cross_entropy(
+        x,
+        jnp.ones((x.shape[0], 3 * x.shape[1], 7), "uint8"),
+        label_smoothing=0.1,
+        reduction="none",
+        **options,
     ),
     "roi_align": with_arrays(jax_ops.roi_align, BOXES, 2, aligned=True),
     "ps_roi_align-max": in_each_layout(
@@ -266,6 +283,8 @@ def test_default_precision_is_that_of_the_call(entry, implementation, platform, 
 @pytest.mark.costly(4)
 def test_precision_takes_what_lax_takes(entry, precision, as_if_built):
     (name,) = precisions(lambda a: lax.dot(a, a, precision=precision), np.eye(2, dtype="float32"))
+    if entry.name.startswith("conv") and re.match("F32|DotAlgorithm\\(", str(precision)):
+        name = "HIGHEST"  # A convolution takes no algorithm, only a precision that is as exact.
     assert_precision(precisions(entry.using("cuda", precision=precision), *entry.arrays()), name)
 
 
@@ -273,8 +292,8 @@ def test_precision_takes_what_lax_takes(entry, precision, as_if_built):
 def test_layers_take_a_dot_algorithm(name):
     given = layer("nnx", name, precision=lax.DotAlgorithmPreset.F32_F32_F32)
     with jax.default_matmul_precision("F32_F32_F32"):
-        assert precisions(given, X, platform="cpu") == {"DEFAULT"}
-        assert precisions(layer("nnx", name), X, platform="cpu") == {"DEFAULT"}
+        assert precisions(given, X, platform="cpu") == {"HIGHEST"}
+        assert precisions(layer("nnx", name), X, platform="cpu") == {"HIGHEST"}
 
 
 def kept(function, policy, *arrays):

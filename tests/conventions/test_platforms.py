@@ -1,12 +1,15 @@
 """Which code a program holds. Nothing here runs a kernel, so no GPU is needed."""
 
 import re
+import types
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_ops
 from jax_ops._src.core import extension, primitive
 from jax_ops._src.testing.transforms import DERIVATIVES
 from tests.conventions.table import every_op, ops_where
@@ -24,7 +27,7 @@ def on_kernels(request, entry):
 @every_op
 def test_cuda_programs_hold_the_kernels(entry, on_kernels):
     arrays, op = entry.arrays(), entry.using(on_kernels)
-    assert kernel_calls(op, *arrays) == [entry.kernels[0]]
+    assert [k for k in kernel_calls(op, *arrays) if k != "mend_conv"] == [entry.kernels[0]]
     both = with_gradients(op), entry.cotangent(arrays), *arrays
     assert kernel_calls(*both) == sorted(entry.kernels)
     assert "scatter" not in lowered_text(*both)
@@ -52,6 +55,20 @@ def test_no_scatter_of_a_reference_subtracts(entry):
         for result, operand in re.findall(r"(%\w+) = stablehlo.(?:resh|broad)\w+ (%\w+)", function):
             negated |= {result} if operand in negated else set()
         assert not negated & set(re.findall(r'"stablehlo.scatter"\(.*, (%\w+)\)', function))
+
+
+@every_op
+@pytest.mark.costly(5)
+def test_an_op_lowers_the_same_whatever_is_around_it(entry):
+    """With or without a `jit`, on an argument or a computed array, and for any cotangent."""
+    (first, *others), op = entry.arrays(), entry.using(None)
+
+    def calls(wrap, before, factor):
+        loss = wrap(lambda x: factor * op(before(x), *others).sum())
+        text = lowered_text(jax.value_and_grad(loss), first)
+        return sorted(re.findall(r"custom_call (@jax_ops_\w+)\(.*?\)(.*?)(?: loc.*)?\n", text))
+
+    assert calls(lambda f: f, lambda x: x, 1) == calls(jax.jit, jnp.sin, 0.25)
 
 
 @every_op
@@ -114,7 +131,7 @@ def test_without_kernels_cuda_is_refused(entry, monkeypatch):
         kernel_calls(entry.using("cuda"), *entry.arrays(batch=11))
 
 
-@ops_where(lambda entry: entry.name != "activation")  # Its default is XLA in any case.
+@ops_where(lambda entry: not entry.picks)
 @pytest.mark.costly
 def test_without_kernels_the_default_warns_once(entry, monkeypatch):
     monkeypatch.setattr(extension, "obstacle", lambda: "there was no nvcc")
@@ -125,17 +142,29 @@ def test_without_kernels_the_default_warns_once(entry, monkeypatch):
         assert kernel_calls(entry.using(None), *entry.arrays(batch=13)) == []
 
 
+def test_a_build_without_an_op_runs_its_reference_or_says_why_not(monkeypatch):
+    module = types.SimpleNamespace(handlers=dict, left_out="softmax")
+    monkeypatch.setattr(extension, "MODULE", module)
+    primitive._warn_once.cache_clear()
+    x = np.zeros((17, 19), "float32")
+    assert kernel_calls(jax_ops.log_softmax, x, platform="cpu") == []
+    with pytest.warns(UserWarning, match="the kernels of softmax were left out"):
+        assert kernel_calls(jax_ops.log_softmax, x) == []
+    with pytest.raises(RuntimeError, match="the kernels of softmax were left out"):
+        kernel_calls(lambda x: jax_ops.log_softmax(x, implementation="cuda"), x)
+
+
 @every_op
 @pytest.mark.sampled
 def test_export_for_two_platforms_and_any_batch(entry):
     arrays = entry.arrays()
     (batch,) = jax.export.symbolic_shape("batch")
-    types = entry.types(batch)
+    shapes = entry.types(batch)
     allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_ops_{k}") for k in entry.kernels]
     export = jax.export.export(
         jax.jit(entry.using(None)), platforms=("cpu", "cuda"), disabled_checks=allowed
     )
-    loaded = jax.export.deserialize(export(*types).serialize())
+    loaded = jax.export.deserialize(export(*shapes).serialize())
     assert_close(loaded.call(*arrays), entry.expected(entry.cotangent(arrays), *arrays)[0])
 
 
@@ -143,11 +172,11 @@ def test_export_for_two_platforms_and_any_batch(entry):
 @pytest.mark.costly(5)
 def test_export_of_both_passes_on_the_kernels_for_any_batch(entry):
     (batch,) = jax.export.symbolic_shape("batch")
-    types = entry.types(batch)
+    shapes = entry.types(batch)
     allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_ops_{k}") for k in entry.kernels]
     step = jax.jit(with_gradients(entry.using("cuda")))
     export = jax.export.export(step, platforms=("cuda",), disabled_checks=allowed)
-    text = export(jax.eval_shape(entry.using("cuda"), *types), *types).mlir_module()
+    text = export(jax.eval_shape(entry.using("cuda"), *shapes), *shapes).mlir_module()
     assert all(f"jax_ops_{kernel}" in text for kernel in entry.kernels)
 
 

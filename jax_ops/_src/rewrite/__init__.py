@@ -1,0 +1,1 @@
+"""`accelerate`: the only code that reads the caller's program."""

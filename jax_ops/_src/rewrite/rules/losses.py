@@ -1,0 +1,193 @@
+"""Recognises a softmax cross entropy, with the masks, weights, sums and factors behind it."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._src.rewrite import axes, match
+from jax_ops._src.rewrite.axes import Axes
+from jax_ops._src.rewrite.graph import Node
+from jax_ops._src.rewrite.rule import Refusal
+from jax_ops._src.rewrite.rules.labels import Labels, gathered, one_hot
+from jax_ops._src.rewrite.rules.softmax import LOG_SOFTMAX, any_of
+from jax_ops._src.rewrite.term import Term
+
+MOST_STEPS = 8  # Between a loss and its root.
+
+
+class Tail(NamedTuple):
+    """The root is `sum(number * where(masks, loss, 0) * factors / divisors)` over `summed`.
+
+    Attributes:
+      masks: Each with the value that lets an example count.
+    """
+
+    number: float = 1.0
+    factors: tuple[Term, ...] = ()
+    divisors: tuple[Term, ...] = ()
+    masks: tuple[tuple[Term, bool], ...] = ()
+    summed: Axes = ()
+
+    @property
+    def terms(self) -> list[Term]:
+        return [*self.factors, *self.divisors, *(mask for mask, _ in self.masks)]
+
+    def times(self, number: float) -> "Tail":
+        return self._replace(number=self.number * number)
+
+
+class Loss(NamedTuple):
+    """
+    Attributes:
+      labels: Indices, or a term of probabilities.
+      apart: The program subtracts the label's logit from a logsumexp, so that an example whose
+        label picks nothing still has the logsumexp's gradient.
+      softcap: With `temperature`, what the op is to do to `logits` first.
+    """
+
+    root: Term
+    subject: Node
+    logits: Term
+    classes: Axes
+    labels: Labels | Term
+    tail: Tail
+    apart: bool = False
+    softcap: float | None = None
+    temperature: float | None = None
+
+    @property
+    def examples(self) -> Axes:
+        return axes.without(self.logits.axes, self.classes)
+
+
+def losses(root: Term) -> Iterator[Loss | Refusal]:
+    for term, tail in _before_tail(root, Tail(), MOST_STEPS):
+        for found in (*_by_target(root, term, tail), *_by_gather(root, term, tail)):
+            if isinstance(found, Refusal):
+                yield found
+            elif _fits(found):
+                yield from _with_front(found)
+
+
+def _capped(x: jax.Array, inner: jax.Array, outer: jax.Array) -> jax.Array:
+    return jnp.tanh(x / inner) * outer
+
+
+def _before_cap(loss: Loss) -> list[Loss]:
+    """Only behind a product, since the op takes -inf for a mask, where `tanh` makes it finite."""
+    if args := match.elementwise(_capped, loss.logits):
+        x, inner, outer = args
+        if x.op == "dot_general" and x.covers(loss.logits) and _is_positive(inner):
+            return [loss._replace(logits=x, softcap=inner.number)] if inner.is_same(outer) else []
+    return []
+
+
+def _before_temperature(loss: Loss) -> list[Loss]:
+    op = loss.logits.op
+    for x, factor in loss.logits.scalings():
+        if _is_positive(factor) and x.covers(loss.logits):
+            temperature = factor.number if op == "div" else 1 / factor.number
+            return [loss._replace(logits=x, temperature=temperature)]
+    return []
+
+
+def _with_front(loss: Loss) -> list[Loss]:
+    """The same loss from before its cap and its temperature too, the longest way first."""
+    if capped := _before_cap(loss):
+        return [*capped, loss]
+    tempered = _before_temperature(loss)
+    return [*(_before_cap(tempered[0]) if tempered else ()), *tempered, loss]
+
+
+def _is_positive(term: Term) -> bool:
+    return _is_plain(term) and term.number > 0
+
+
+def _fits(loss: Loss) -> bool:
+    """Whether the tail has the examples' indices, and no others."""
+    reached = axes.without(loss.root.axes + loss.tail.summed, loss.classes)
+    terms = loss.tail.terms + ([loss.labels.indices] if isinstance(loss.labels, Labels) else [])
+    inside = not any(axes.without(term.axes, loss.examples) for term in terms)
+    return bool(loss.classes) and inside and set(reached) == set(loss.examples)
+
+
+def _before_tail(term: Term, tail: Tail, steps: int) -> Iterator[tuple[Term, Tail]]:
+    ways: list[tuple[Term, Tail]] = []
+    if term.op in ("sub", "gather"):
+        yield term, tail
+    elif term.op == "neg":
+        ways = [(term.args[0], tail.times(-1))]
+    elif term.op == "reduce_sum":
+        inner, more = term.reduced()
+        ways = [(inner, tail._replace(summed=tail.summed + more))]
+    elif term.op == "select_n" and term.args[0].dtype == bool:
+        mask, *choices = term.args
+        ways = [
+            (choices[side], tail._replace(masks=(*tail.masks, (mask, side))))
+            for side in (True, False)
+            if choices[not side].number == 0
+        ]
+    elif term.op == "mul":
+        ways = [
+            (
+                inner,
+                tail.times(f.number) if _is_plain(f) else tail._replace(factors=(*tail.factors, f)),
+            )
+            for inner, f in term.either_way("mul")
+        ]
+    elif term.op == "div":
+        inner, d = term.args
+        divided = tail._replace(divisors=(*tail.divisors, d))
+        ways = [(inner, tail.times(1 / d.number) if _is_plain(d) else divided)]
+    for way in ways if steps else ():
+        yield from _before_tail(*way, steps - 1)
+
+
+def _is_plain(term: Term) -> bool:
+    return bool(term.number) and math.isfinite(term.number)
+
+
+def _logsumexp(x: jax.Array) -> jax.Array:
+    return jax.nn.logsumexp(x)
+
+
+def _by_gather(root: Term, term: Term, tail: Tail) -> Iterator[Loss]:
+    if picked := gathered(term):
+        log_p, labels = picked
+        found = log_p.op == "sub" and any_of(LOG_SOFTMAX, log_p)
+        if found and set(found.over) == set(axes.flat(labels.classes)):
+            subject = log_p.unrounded.node
+            yield Loss(root, subject, found.args[0], labels.classes, labels, tail.times(-1))
+    for sign, (total, pick) in zip((1, -1), term.either_way("sub"), strict=False):
+        if picked := gathered(pick):
+            logits, labels = picked
+            found = match.along_rows(_logsumexp, total, logits)
+            if found and set(found.over) == set(axes.flat(labels.classes)):
+                subject = term.unrounded.node
+                yield Loss(root, subject, logits, labels.classes, labels, tail.times(sign), True)
+
+
+def _by_target(root: Term, log_p: Term, tail: Tail) -> Iterator[Loss | Refusal]:
+    found = (
+        any_of(LOG_SOFTMAX, log_p) if log_p.op == "sub" and tail.summed and tail.factors else None
+    )
+    if not found or axes.without(found.over, tail.summed):
+        return
+    subject, classes = log_p.unrounded.node, found.over
+    targets = [term for term in tail.factors if not set(term.axes).isdisjoint(classes)]
+    if len(targets) != 1:
+        return
+    (target,), tail = targets, tail.times(-1)
+    tail = tail._replace(factors=tuple(term for term in tail.factors if term is not target))
+    labels = one_hot(target.unrounded)
+    if labels and set(axes.flat(labels.classes)) == set(axes.flat(classes)):
+        yield Loss(root, subject, found.args[0], labels.classes, labels, tail)
+    elif target.op is None and target.covers(log_p) and not axes.without(target.axes, log_p.axes):
+        yield Loss(root, subject, found.args[0], classes, target, tail)
+    else:
+        yield Refusal(
+            subject, "XLA makes its targets as it reads them, and the op would store them"
+        )

@@ -1,0 +1,455 @@
+"""Programs that a rule must replace, and random ones a step away. No result may change."""
+
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen
+from jax import lax
+
+from jax_ops import accelerate
+from tests.helpers import normal
+from tests.rewrite.compare import assert_unchanged, calls, convolve, norm, ops, reasons
+
+SEEDS = range(24)
+
+
+def pick(rng, **choices):
+    """Mostly the first."""
+    first, *others = choices.values()
+    return first if rng.random() < 0.7 else rng.choice(others)
+
+
+@jax.custom_jvp
+def relu(x):
+    """Its name and its values mislead."""
+    return jnp.maximum(x, 0)
+
+
+relu.defjvps(lambda t, _, x: lax.select(x >= 0, t, lax.full_like(t, 0)))
+
+TAKEN = {
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "silu": lambda x: jax.nn.sigmoid(x) * x,
+    "mish": jax.nn.mish,
+    "hard_swish": jax.nn.hard_swish,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "elu": jax.nn.elu,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "leaky": lambda x: jnp.where(x > 0, x, x * 0.25),
+}
+LEFT = {
+    "a user's relu": relu,
+    "maximum": lambda x: jnp.maximum(x, 0),
+    "leaky_relu": jax.nn.leaky_relu,
+    "another elu": lambda x: jax.nn.elu(x, 0.5),
+    "quick gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "a frozen gate": lambda x: x * jax.nn.sigmoid(lax.stop_gradient(x)),
+    "another's gate": lambda x: x * jax.nn.sigmoid(x.swapaxes(1, 2)),
+    "selu": jax.nn.selu,
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_activations_that_a_norm_takes(dtype):
+    x = jax.ShapeDtypeStruct((2, 4, 4, 3), dtype)
+    for name, function in (TAKEN | LEFT).items():
+        (call,) = calls(lambda x, f=function: f(norm(x)), x)
+        assert f'"{name}"' in call if name in TAKEN else call == "batch_norm()", name
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("name", TAKEN | LEFT)
+def test_slopes_at_the_kinks(name):
+    """With a scale of 0, the activation's input is the bias."""
+    bias = np.float32([0, -3, 3, 6, 1, -1])
+    function = (TAKEN | LEFT)[name]
+    assert_unchanged(
+        lambda x, s, b: function(norm(x) * s + b), normal(0, (2, 2, 2, 6)), 0 * bias, bias
+    )
+
+
+def norm_program(rng):
+    """All axes have one length, so that a mix-up of them is no error."""
+    over = rng.choice([(0, 1, 2), (0, 2, 3), (1, 2), (2, 3), (1, 2, 3), (0, 1, 2), (3,), (0, 2)])
+    grouped = over == (1, 2) and rng.random() < 0.6
+    over = (1, 2, rng.choice([4, 4, 3])) if grouped else over
+
+    def mean(x, axes=over):
+        return x.mean(axes, keepdims=True)
+
+    centre = pick(
+        rng,
+        plain=lambda x, _: mean(x),
+        frozen=lambda x, _: lax.stop_gradient(mean(x)),
+        other=lambda _, z: mean(z),
+        fewer=lambda x, _: mean(x, over[:1]),
+        turned=lambda x, _: mean(x.swapaxes(0, 3).reshape(x.shape)),
+        summed=lambda x, _: x.sum(over, keepdims=True) / 17,
+    )
+    spread = pick(
+        rng,
+        plain=rng.choice(
+            [
+                lambda x, m: x.var(over, keepdims=True),
+                lambda x, m: mean(jnp.square(x - m)),
+                lambda x, m: jnp.maximum(0, mean(x * x) - mean(x) ** 2),
+            ]
+        ),
+        unbiased=lambda x, m: x.var(over, keepdims=True, ddof=1),
+        frozen=lambda x, m: lax.stop_gradient(x.var(over, keepdims=True)),
+        uncentred=lambda x, m: mean(x * x),
+        clamped=lambda x, m: jnp.maximum(0.9, x.var(over, keepdims=True)),
+        axes=lambda x, m: x.var((0, 3), keepdims=True),
+    )
+    epsilon = rng.choice([1e-5, 0.3])
+    divide = pick(
+        rng,
+        plain=rng.choice(
+            [lambda y, v: y / jnp.sqrt(epsilon + v), lambda y, v: (v + epsilon) ** -0.5 * y]
+        ),
+        outside=lambda y, v: y / (jnp.sqrt(v) + epsilon),
+        times=lambda y, v: y / lax.rsqrt(v + epsilon),
+        quotient=lambda y, v: y * (2 / jnp.sqrt(v + epsilon)),
+    )
+    channel = (4, 1, 1) if over in [(0, 2, 3), (2, 3)] else (4,)
+    shapes = [pick(rng, own=channel, a=(4, 1), b=(4, 1, 1, 1), c=(4, 1, 1, 4), d=()) for _ in "sb"]
+    tail = pick(
+        rng,
+        plain=lambda y, s, b, z: z + (s * y + b),
+        none=lambda y, s, b, z: y,
+        conditioned=lambda y, s, b, z: (y + b) / (2 + s * s) + b,
+        scaled=lambda y, s, b, z: (y + z) * s,
+        twice=lambda y, s, b, z: y * s + z + z,
+        turned=lambda y, s, b, z: y * s + z.swapaxes(1, 3) + b,
+    )
+    function, shown = rng.choice([*TAKEN.values(), *LEFT.values()]), rng.randrange(5)
+
+    def program(x, z, scale, bias):
+        parts = [a.reshape(4, 4, 4, 2, 2) if grouped else a for a in (x, z)]
+        m = centre(*parts)
+        v = spread(parts[0], m)
+        y = tail(divide(parts[0] - m, v).reshape(x.shape), scale, bias, z)
+        return function(y), [(), (), (m, v), (v * m.sum(), v), y][shown]
+
+    return program, *(normal(i, s) for i, s in enumerate([(4,) * 4] * 2 + shapes))
+
+
+def conv_program(rng):
+    rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 2])
+    letters = "HW"[:rank]
+    layouts = [first + letters for first in ("NC", "OI", "NC")]
+    layouts = ["".join(rng.sample(s, len(s))) if rng.random() < 0.6 else s for s in layouts]
+    sizes = {"N": 4, "C": 4, "O": 4, "I": 4 // groups}
+    x = normal(0, [sizes.get(c, 5) for c in layouts[0]])
+    kernel = normal(1, [sizes.get(c) or rng.choice([1, 2, 3]) for c in layouts[1]])
+    stride, dilation, holes = ([rng.choice([1, 1, 2]) for _ in letters] for _ in range(3))
+    stride = [1] * rank if max(holes) > 1 and rng.random() < 0.8 else stride
+    if groups > 1 and jax.default_backend() == "gpu":
+        holes = [1] * rank  # Plain `lax` fails in cuDNN on some of these.
+    padding = [(rng.choice([0, 1, 1]), rng.choice([0, 1, 2, 2, -1])) for _ in letters]
+    shape = [1] * (rank + 2)
+    shape[layouts[2].index(pick(rng, own="C", other="N"))] = 4
+
+    def program(x, kernel, bias):
+        y = lax.conv_general_dilated(x, kernel, stride, padding, holes, dilation, layouts, groups)
+        return y + bias, (y if x.shape[0] == 5 else ())
+
+    return program, x, kernel, normal(2, shape)
+
+
+def pool_program(rng):
+    window = rng.choice([(1, 3, 3, 1), (1, 1, 2, 3), (1, 2, 1, 1), (1, 2, 1, 2), (2, 2, 2, 2)])
+    strides = [rng.choice([1, 2]) if k > 1 else 1 for k in window]
+    padding, taps = rng.choice(["SAME", "VALID"]), float(np.prod(window))
+    order = pick(rng, plain=(0, 1, 2, 3), turned=(0, 2, 1, 3), first=(0, 2, 3, 1))
+
+    def pooled(x, start=0.0, op=lax.add, padding=padding):
+        return lax.reduce_window(x.transpose(order), start, op, window, strides, padding)
+
+    program = rng.choice(
+        [
+            lambda x: pooled(x, -np.inf, lax.max),
+            lambda x: pooled(x, -np.inf, lax.max),
+            lambda x: pooled(x, np.inf, lax.min),
+            lambda x: pooled(x) / taps,
+            lambda x: pooled(x) * (1 / taps),
+            lambda x: pooled(x) / (taps + 1),
+            lambda x: pooled(x) / pooled(jnp.ones_like(x)),
+            lambda x: pooled(x) / pooled(jnp.full_like(x, 2)),
+        ]
+    )
+    return program, np.round(normal(0, (2, 5, 5, 4)))  # Full of ties.
+
+
+def resize_program(rng):
+    method = rng.choice(["nearest", "nearest", "linear", "linear", "cubic", "lanczos3"])
+    shape = rng.choice([(2, 8, 12, 3), (2, 8, 8, 3), (2, 3, 9, 3), (2, 4, 7, 5), (2, 2, 2, 3)])
+    antialias, padding = rng.random() < 0.5, rng.choice(["SAME", "VALID", ((2, 0), (3, 1))])
+    enlarge = pick(
+        rng,
+        plain=lambda x: jax.image.resize(x, shape, method, antialias),
+        mapped=jax.vmap(lambda x: jax.image.resize(x, shape[1:], method, antialias)),
+        shifted=lambda x: jax.image.scale_and_translate(
+            x, (2, 8, 8, 3), (1, 2), jnp.full(2, 2.0), jnp.full(2, 0.5), "linear"
+        ),
+        repeated=lambda x: x.repeat(2, 1).repeat(3, 2),
+        tiled=lambda x: jnp.tile(x, (1, 2, 2, 1)),
+    )
+    convolved = rng.random() < 0.5
+
+    def program(x, kernel):
+        y = enlarge(x)
+        return convolve(y[..., :3], kernel, padding) if convolved else y
+
+    return program, normal(0, (2, 4, 4, 3)), normal(1, (2, 2, 3, 2))
+
+
+def gather(x, labels, **options):
+    return jnp.take_along_axis(x, labels[..., None], -1, **options)[..., 0]
+
+
+def indexed(x, labels):
+    rows = x.reshape(-1, x.shape[-1])
+    return rows[jnp.arange(len(rows)), labels.ravel()].reshape(labels.shape)
+
+
+def hot(labels):
+    return jax.nn.one_hot(labels, 4)
+
+
+LOSSES = {
+    "optax": optax.softmax_cross_entropy_with_integer_labels,
+    "one-hot": lambda x, y: optax.softmax_cross_entropy(x, hot(y)),
+    "gather": lambda x, y: -gather(jax.nn.log_softmax(x), y),
+    "clipped": lambda x, y: -gather(x - jax.nn.logsumexp(x, -1, keepdims=True), y, mode="clip"),
+    "indexed": lambda x, y: -indexed(jax.nn.log_softmax(x), y),
+    "indexed apart": lambda x, y: jax.nn.logsumexp(x, -1) - indexed(x, y),
+    "mapped": jax.vmap(optax.softmax_cross_entropy_with_integer_labels),
+    "sliced": jax.vmap(jax.vmap(lambda x, y: -jax.nn.log_softmax(x)[y])),
+    "classes first": lambda x, y: optax.softmax_cross_entropy_with_integer_labels(x, y, 1),
+}
+NEAR_LOSSES = {
+    "another axis": lambda x, y: -gather(jax.nn.log_softmax(x, 1), y),
+    "a frozen sum": lambda x, y: lax.stop_gradient(jax.nn.logsumexp(x, -1)) - gather(x, y),
+    "other logits": lambda x, y: jax.nn.logsumexp(x.swapaxes(0, 1), -1) - gather(x, y),
+    "filled": lambda x, y: -gather(jax.nn.log_softmax(x), y, fill_value=1),
+    "smoothed": lambda x, y: optax.softmax_cross_entropy(x, optax.smooth_labels(hot(y), 0.1)),
+    "turned": lambda x, y: optax.softmax_cross_entropy(x, hot(y).swapaxes(1, 2)),
+    "masked": lambda x, y: optax.softmax_cross_entropy(
+        x, hot(y), where=x > x.min(-1, keepdims=True)
+    ),
+}
+TAILS = {
+    "none": lambda each, mask: each,
+    "mean": lambda each, mask: each.mean() / 8,
+    "rows": lambda each, mask: (each * mask).sum(1) * -2,
+    "masked": lambda each, mask: (each * mask).sum() / mask.sum(),
+    "selected": lambda each, mask: jnp.where(mask > 0, each, 0).sum() / (mask > 0).sum(),
+    "nothing counts": lambda each, mask: jnp.where(mask > -1, 0, each).sum() / (mask < 0).sum(),
+    "focal": lambda each, mask: (each * (1 - jnp.exp(-each))).mean(),
+    "both": lambda each, mask: (each.mean(), each),
+    "outer": lambda each, mask: (each[..., None] * mask).sum(),
+}
+
+
+def loss_program(rng):
+    loss = rng.choice([*LOSSES.values(), *LOSSES.values(), *NEAR_LOSSES.values()])
+    tail, shown = rng.choice(list(TAILS.values())), rng.random() < 0.2
+    front = rng.choice(
+        [
+            lambda x, w, b: x,
+            lambda x, w, b: x @ w + b,
+            lambda x, w, b: jnp.einsum("abd,cd->abc", x, w),
+            lambda x, w, b: x @ w + b[:, None],
+            lambda x, w, b: 2 * jnp.tanh(x @ w / 3),
+            lambda x, w, b: x * -0.5,
+            lambda x, w, b: jax.image.resize(x[:, :2], x.shape, "linear"),
+        ]
+    )
+    labels = np.random.default_rng(rng.randrange(99)).integers(-4, 4, (4, 4))
+    mask = abs(normal(3, (4, 4))) * (labels != 1)
+    if rng.random() < 0.5:
+        labels[0, 0], labels[2, 1], mask[0, 0] = -100, 4, 0
+
+    def program(x, w, b, labels, mask):
+        logits = front(x, w, b)
+        return tail(loss(logits, labels), mask), (logits.argmax(-1) if shown else ())
+
+    return program, normal(0, (4, 4, 4)), normal(1, (4, 4)), normal(2, 4), labels, mask
+
+
+PROGRAMS = [norm_program, conv_program, pool_program, resize_program, loss_program]
+
+
+@pytest.mark.costly(8)
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("draw", PROGRAMS)
+def test_random_programs_keep_their_results(draw, seed):
+    assert_unchanged(*draw(random.Random(seed)))
+
+
+@pytest.mark.costly(1)
+@pytest.mark.parametrize("draw", PROGRAMS)
+def test_random_programs_hold_matches_and_misses(draw):
+    assert {bool(calls(*draw(random.Random(seed)))) for seed in SEEDS[:12]} == {True, False}
+
+
+LOGITS, LABELS = normal(0, (4, 4, 4)), np.int32([[0, -1, 4, -100], [1, 2, 3, -4]] * 2)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("name", LOSSES)
+def test_labels_out_of_range_give_the_programs_results_and_gradients(name):
+    def function(x, labels):
+        return LOSSES[name](x, labels).mean()
+
+    assert ops(function, LOGITS, LABELS) == ["cross_entropy"]
+    assert_unchanged(function, LOGITS, LABELS)
+
+
+def test_a_loss_takes_its_cast_its_factors_and_the_buffer_of_its_logits():
+    def loss(x, labels):
+        return LOSSES["optax"](x.astype("float32"), labels).mean() / 8
+
+    x = jax.ShapeDtypeStruct((4, 4, 4), "bfloat16")
+    text = 'cross_entropy(reduction="sum", scale=0.0078125, overwrite_logits={})'
+    assert calls(loss, x, LABELS) == [text.format(False)]
+    assert calls(lambda x, y: loss(jnp.sin(x), y), x, LABELS) == [text.format(True)]
+    assert calls(lambda x, y: (loss(z := jnp.sin(x), y), z), x, LABELS) == [text.format(False)]
+    assert "f32[4,4,4]" not in map(
+        str,
+        (
+            v.aval.str_short(True)
+            for e in jax.make_jaxpr(accelerate(loss))(x, LABELS).eqns
+            for v in e.outvars
+        ),
+    )
+
+
+def test_probabilities_in_memory():
+    targets = normal(1, (4, 4, 4))
+    assert ops(optax.softmax_cross_entropy, LOGITS, targets) == ["cross_entropy"]
+    assert_unchanged(optax.softmax_cross_entropy, LOGITS, targets)
+
+
+FRONTS = {
+    "cross_entropy": lambda x, w: x / 0.7,
+    "linear_cross_entropy, shifted": lambda x, w: (jnp.hstack([x, x**2]) @ w)[:, 1:5],
+    "linear_cross_entropy, capped": lambda x, w: 2 * jnp.tanh(x @ w / 2) * 3,
+    "linear_cross_entropy": lambda x, w: (x @ w.T + w[0]).astype("float32"),
+    "resized_cross_entropy": lambda x, w: jax.image.resize(x[:, :2], x.shape, "linear"),
+}
+
+
+@pytest.mark.costly(1)
+@pytest.mark.parametrize("name", FRONTS)
+def test_a_loss_takes_what_makes_its_logits_unless_they_are_read(name):
+    def loss(x, w, labels, shown=False):
+        logits = FRONTS[name](x, w)
+        return LOSSES["optax"](logits, labels).mean(), (logits.argmax(-1) if shown else ())
+
+    args = LOGITS, normal(1, (4, 4)), LABELS
+    assert ops(loss, *args) == name.split(",")[:1]
+    assert ops(loss, *args, True)[-1] == "cross_entropy"
+    assert_unchanged(loss, *args)
+
+
+@pytest.mark.costly(1)
+@pytest.mark.parametrize("function", [jax.nn.softmax, jax.nn.log_softmax])
+def test_softmax_is_taken_for_long_rows_behind_a_product(function):
+    x, w = normal(0, (2, 3)), normal(1, (3, 2**15))
+    assert ops(lambda x, w: function(x @ w), x, w) == [function.__name__]
+    assert "fewer than" in reasons(lambda x, w: function(x @ w, 0), x, w)
+    assert "straight from a product" in reasons(function, w)
+    assert_unchanged(lambda x, w: function(x @ w), x, w)
+
+
+def test_what_each_rule_finds():
+    x, kernel = normal(0, (2, 4, 4, 3)), normal(1, (3, 3, 3, 3))
+
+    def doubled(x, method="nearest"):
+        return jax.image.resize(x, (2, 8, 8, 3), method)
+
+    assert ops(lambda x, k: convolve(doubled(x), k), x, kernel) == ["conv_transpose"]
+    assert ops(lambda x, k: convolve(x.repeat(2, 1), k), x, kernel) == ["conv_transpose"]
+    assert ops(lambda x, k: (convolve(y := doubled(x), k), y), x, kernel) == ["resize", "conv"]
+    assert ops(lambda x, k: lax.conv_transpose(x, k, (2, 2), "SAME"), x, kernel) == [
+        "conv_transpose"
+    ]
+    for method in ("nearest", "linear", "cubic"):
+        assert calls(doubled, x, method) == [f'resize(size=(8, 8), method="{method}")']
+    for counted in (True, False):
+        assert ops(linen.avg_pool, x, (3, 3), (2, 2), "SAME", counted) == ["avg_pool"]
+
+
+def test_a_convolution_keeps_its_precision_and_its_result_type():
+    x, kernel = normal(0, (2, 4, 4, 3), "bfloat16"), normal(1, (3, 3, 3, 3), "bfloat16")
+    wide = functools.partial(convolve, preferred_element_type="float32")
+    assert "preferred_element_type" in reasons(wide, x, kernel)
+    with jax.default_matmul_precision(None):
+        exact = accelerate(functools.partial(convolve, precision="highest"))
+        assert (
+            "precision HIGHEST"
+            in jax.jit(exact).lower(x.astype("f4"), kernel.astype("f4")).as_text()
+        )
+
+
+def test_rounding_that_is_coarser_than_the_result_is_kept():
+    def function(x):
+        return jax.nn.silu(norm(x.astype("bfloat16").astype("f4")).astype("bfloat16").astype("f4"))
+
+    assert calls(function, normal(0, (2, 4, 4, 3))) == ["batch_norm()"]
+
+
+def test_large_logits_that_xla_would_not_store_are_left():
+    x, labels = jax.ShapeDtypeStruct((4, 2**20), "bfloat16"), LABELS[0]
+    assert "would store" in reasons(lambda x, y: LOSSES["optax"](x * x, y), x, labels)
+    assert "temperature=0.5" in calls(lambda x, y: LOSSES["optax"](x * 2, y), x, labels)[0]
+
+
+def test_a_norm_with_its_mean_folded_into_the_bias():
+    def function(x, scale, bias):
+        factor = lax.rsqrt(x.var(0) + 1e-3) * scale
+        return jax.nn.relu(x * factor + (bias - x.mean(0) * factor))
+
+    args = normal(0, (5, 3)), normal(1, 3), normal(2, 3)
+    assert calls(function, *args) == ['batch_norm(activation="relu")']
+    assert_unchanged(function, *args)
+
+
+@pytest.mark.costly(1)
+@pytest.mark.parametrize("name", ["optax", "gather", "indexed"])
+def test_masked_classes_and_nans_in_a_loss(name):
+    x = LOGITS.copy()
+    x[1:, :, 2], x[0, 0, 0] = -np.inf, np.nan
+    labels = np.int32([[0, 1, -1, 3]] * 4)
+    assert_unchanged(LOSSES[name], x, labels)
+
+
+def test_a_label_out_of_range_costs_no_second_gradient():
+    gradient = jax.grad(accelerate(lambda x: LOSSES["optax"](x, LABELS).sum()))
+    found = {equation.primitive.name for equation in jax.make_jaxpr(gradient)(LOGITS).eqns}
+    assert "dynamic_update_slice" in found and not found & {"add_any", "pad", "scatter-add"}
+
+
+def test_weights_of_both_signs_that_sum_to_zero():
+    def gain(x, labels, advantages):
+        return jnp.mean(gather(jax.nn.log_softmax(x), labels) * advantages)
+
+    assert_unchanged(gain, LOGITS, LABELS % 4, np.float32([[1, -1, 0, 0]] * 4))
+
+
+def test_a_loss_that_masks_its_own_logits_is_left():
+    def loss(x, labels):
+        return LOSSES["optax"](jnp.where(x > 0, x, -jnp.inf) / 2, labels)
+
+    assert not calls(loss, LOGITS, LABELS)
+    assert "masks classes" in reasons(loss, LOGITS, LABELS)

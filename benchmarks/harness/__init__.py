@@ -1,0 +1,1 @@
+"""Compiles, checks and times workloads. It knows no op."""

@@ -1,0 +1,1 @@
+"""Whole models, with the layers of Flax and with those of the library."""

@@ -1,0 +1,1 @@
+"""The workloads of each op, and their peers. tables.py lists them."""

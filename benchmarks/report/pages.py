@@ -1,0 +1,282 @@
+"""Writes the pages and the chart from the recorded results. It needs no GPU."""
+
+import argparse
+import collections
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from benchmarks.harness import results
+from benchmarks.harness.results import AHEAD, BEHIND, LEVEL, TIE, VERDICTS, Row, judge, pair
+from benchmarks.harness.workload import ACCELERATED, OURS, PASSES, REFERENCE, Target
+from benchmarks.ops.tables import HEADLINE
+from benchmarks.report import cells, convolutions, models, recorded
+from benchmarks.report.cells import Line
+from benchmarks.report.recorded import Table, Tables
+
+ROOT = Path(__file__).parents[2]
+MARKED_PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
+BLOCK = re.compile(r"(<!-- benchmarks: (\w+) -->\n).*?(<!-- /benchmarks -->)", re.DOTALL)
+
+# Rows that say the same thing, and the line that stands for them.
+FOLDS = {
+    "*~*": "Random nearby shapes",
+    "hinge/*-planar": "Channels first",
+    "conv/*-planar": "Channels first",
+    "conv/*-f32": "In float32",
+    "act/*-f32": "One activation alone",
+    "act/*-bf16": "One activation alone",
+}
+TITLES = {"forward": "Forward", "both": "Forward and backward"}
+FOR_MEMORY = "linear/", "xent/product"  # How the names of the rows start that show memory.
+
+
+def counts(rows: Iterable[Row], which: str) -> collections.Counter[str]:
+    """How many rows are ahead of their fastest peer, level and behind, of those that have one."""
+    return collections.Counter(verdict for row in rows if (verdict := row.verdict(which)))
+
+
+def sentence(tables: Tables) -> str:
+    """The counts, in words."""
+    rows = recorded.rows(tables)
+    forward, both = (counts(rows, which) for which in PASSES)
+    devices = " and ".join(dict.fromkeys(row.setting["device"] for row in rows))
+    text = (
+        f"In {both.total()} workloads on an {devices}, forward and backward together, `jax_ops` is "
+        f"ahead of the fastest peer in {both[AHEAD]}, level with it (within {TIE - 1:.0%}) in "
+        f"{both[LEVEL]} and behind it in {both[BEHIND]}. For the forward pass alone the counts are "
+        f"{forward[AHEAD]}, {forward[LEVEL]} and {forward[BEHIND]}."
+    )
+    if others := len(rows) - both.total():
+        text += f" Not counted, since no peer was timed: {others} more."
+    if untimed := recorded.untimed(tables):
+        text += f" Not timed yet: {len(untimed)} more."
+    if len(commits := {row.setting["commit"] for row in rows}) > 1:
+        text += f" Each row counts as it was when last timed, at one of {len(commits)} commits."
+    return text
+
+
+def _headline_rows(tables: Tables) -> dict[str, Row]:
+    rows = {row.name: row for row in recorded.rows(tables) if row.peers}
+    return {title: rows[name] for name, title in HEADLINE.items() if name in rows}
+
+
+def headline(tables: Tables) -> str:
+    """The sentence with the counts, and a short table of common work."""
+    lines = [
+        {
+            "Forward and backward": title,
+            "Row": cells.label(row),
+            "`jax_ops`, ms": f"{row.ms(OURS, 'both'):.3g}",
+            "Fastest peer, ms": f"{row.peer_ms('both'):.3g} ({row.fastest_peer('both')})",
+            "Speed-up": cells.speedup(row, "both"),
+            "Commit": row.setting["commit"],
+        }
+        for title, row in _headline_rows(tables).items()
+    ]
+    return f"{sentence(tables)}\n\n{cells.table(lines)}"
+
+
+def _folded(rows: Sequence[Row], which: str) -> str:
+    speedups, found = [row.speedup(which) for row in rows if row.peers], counts(rows, which)
+    if not speedups:
+        return "no peer"
+    tally = ", ".join(f"{found[verdict]} {verdict}" for verdict in VERDICTS if found[verdict])
+    return f"{cells.factor(min(speedups))} to {cells.factor(max(speedups))}: {tally}"
+
+
+def _summary_lines(rows: Sequence[Row]) -> Iterator[Line]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        folds = (title for pattern, title in FOLDS.items() if fnmatch.fnmatch(row.name, pattern))
+        groups.setdefault(next(folds, row.name), []).append(row)
+    for title, group in sorted(groups.items(), key=lambda item: item[0] in FOLDS.values()):
+        if title in FOLDS.values():
+            alone = sum(not row.peers for row in group)
+            shape = f"{len(group)} rows" + f", {alone} without a peer" * bool(alone)
+            shape += cells.other_cards(row.setting for row in group)
+            line = {"Row": title, "Shape": shape, "ms": "", "Fastest peer": ""}
+            yield line | {TITLES[which]: _folded(group, which) for which in PASSES}
+        else:
+            (row,) = group
+            peers = dict.fromkeys(row.fastest_peer(which) for which in PASSES if row.peers)
+            yield {
+                "Row": cells.label(row),
+                "Shape": row.workload.description,
+                "ms": pair(row.ms(OURS, which) for which in PASSES),
+                "Fastest peer": " / ".join(peers),
+            } | {TITLES[which]: cells.speedup(row, which) for which in PASSES}
+
+
+def summary(tables: Tables) -> str:
+    """A table for each op, with the rows that say the same thing folded."""
+    ops: dict[str, Table] = {}
+    for name, table in tables.items():
+        if name not in convolutions.HALVES:
+            op = ops.setdefault(name.partition("-")[0], Table([]))
+            op.rows.extend(table.rows)
+            op.untimed.extend(table.untimed)
+    parts = []
+    for name, op in ops.items():
+        lines = [*_summary_lines(op.rows), *(cells.untimed(w, "ms") for w in op.untimed)]
+        parts.append(f"### `{name}`\n\n{cells.table(lines)}")
+    return "\n\n".join(parts)
+
+
+def behind(tables: Tables) -> str:
+    """Every row that is behind a peer in either pass, folded or not."""
+    lines = [
+        {"Row": cells.label(row), "Shape": row.workload.description}
+        | {TITLES[p]: f"{cells.speedup(row, p)}, {row.fastest_peer(p)}" for p in PASSES}
+        for row in recorded.rows(tables)
+        if BEHIND in map(row.verdict, PASSES)
+    ]
+    return cells.table(lines) if lines else "No row is behind its fastest peer."
+
+
+def memory(tables: Tables) -> str:
+    """The time and scratch space of both passes, for the losses that exist to save memory."""
+
+    def cell(figures: Mapping[str, float]) -> str:
+        return f"{figures['ms']:.3g} ({figures['scratch_bytes'] / 1e6:.0f})"
+
+    lines = [
+        {"Row": cells.label(row)}
+        | {who: cell(own["both"]) for who, own in row.contenders.items() if who != REFERENCE}
+        for row in recorded.rows(tables)
+        if row.name.startswith(FOR_MEMORY)
+    ]
+    lines += [
+        {"Row": f"`{workload.name}`", OURS: cells.NOT_TIMED}
+        for workload in recorded.untimed(tables)
+        if workload.name.startswith(FOR_MEMORY)
+    ]
+    return cells.table(lines)
+
+
+def _reference_wins(row: Row) -> bool:
+    timed = row.peers and REFERENCE in row.contenders
+    return any(judge(row.ms(REFERENCE, p), row.peer_ms(p)) == AHEAD for p in PASSES if timed)
+
+
+def slow_peers(tables: Tables) -> str:
+    """The rows whose reference shows that a peer could be faster."""
+    if not (slow := [row.name for row in recorded.rows(tables) if _reference_wins(row)]):
+        return "Our reference beats the fastest peer in no row."
+    named = [f"`{name}`" for name in slow if "~" not in name]
+    nearby = len(slow) - len(named)
+    return (
+        "Our reference, in plain `jnp` and `lax`, beats every peer in at least one pass of "
+        f"these rows: {', '.join(named + [f'{nearby} of the nearby shapes'] * bool(nearby))}. "
+        "The full tables have its times."
+    )
+
+
+def sums(tables: Tables) -> str:
+    """Which recorded times on the device are sums of durations, and not unions."""
+    named = [
+        f"`{name}`" + f" ({count} of {len(table.rows)} rows)" * (count < len(table.rows))
+        for name, table in tables.items()
+        if (count := sum(row.summed for row in table.rows))
+    ]
+    if not named:
+        return "Every row's recorded time on the device is such a union."
+    return (
+        "In these tables the recorded time on the device is the sum of the kernels' durations, "
+        "without copies and fills. It counts an overlap twice, which mostly overstates a JAX "
+        f"contender's time: {', '.join(named)}. The full tables mark those rows with {cells.SUM}."
+    )
+
+
+def _target(row: Row, target: Target) -> str:
+    worst = max(row.ms(OURS, which) / ms for which, ms in zip(PASSES, target, strict=True) if ms)
+    text = " / ".join(f"{ms:.3g}" if ms else "none" for ms in target)
+    return text + cells.shortfall(worst)
+
+
+def _full_line(row: Row) -> Line:
+    figures = [row.contenders[OURS][which] for which in PASSES]
+    line = {"Row": cells.label(row), "Shape": row.workload.description}
+    line |= {who: pair(row.ms(who, which) for which in PASSES) for who in row.contenders}
+    if (queued := pair(f["ms"] for f in figures)) != line[OURS]:
+        line[OURS] += f" (queued {queued})"
+    elif profiled := [ms for f in figures if (ms := results.profiled_ms(f))]:
+        line[OURS] += f" (device {pair(profiled)})"
+    line[OURS] += f" {cells.SUM}" * row.summed
+    target = row.workload.target
+    seconds = figures[1].get("compile_seconds")
+    shares = (floor / row.ms(OURS, p) for floor, p in zip(row.workload.floor, PASSES, strict=True))
+    return line | {
+        "Speed-up": " / ".join(cells.speedup(row, p) for p in PASSES) if row.peers else "no peer",
+        **({"Target": _target(row, target)} if target else {}),
+        "Share of floor": pair(shares, ".0%"),
+        "Peak MB": pair(((f["scratch_bytes"] + f["data_bytes"]) / 1e6 for f in figures), ".0f"),
+        "Scratch MB": pair((f["scratch_bytes"] / 1e6 for f in figures), ".1f"),
+        "Compile s": f"{seconds:.1f}" if seconds is not None else "",
+    }
+
+
+def _runs(rows: Sequence[Row]) -> Iterator[str]:
+    """The setting of each run. All but the one with most rows name theirs."""
+    runs = collections.defaultdict(list)
+    for row in rows:
+        runs[", ".join(f"{key} {value}" for key, value in row.setting.items())].append(row)
+    for place, (setting, own) in enumerate(sorted(runs.items(), key=lambda run: -len(run[1]))):
+        names = ", ".join(f"`{row.name}`" for row in own)
+        yield f"But for {names}: {setting}." if place else f"Run: {setting}."
+
+
+def full(tables: Tables) -> str:
+    """The page with every row and every contender."""
+    parts = [
+        "# All benchmark results",
+        "Written by `python -m benchmarks report`. The contenders of a row are from one run. Times "
+        "are in ms, and each pair is\nforward / forward and backward. "
+        "[Benchmarks](../../docs/benchmarks.md) has a summary, the method and the columns.",
+    ]
+    if any(row.summed for row in recorded.rows(tables)):
+        parts.append(f"{cells.SUM_NOTE} The mark holds for all times on the device in its row.")
+    for name, table in tables.items():
+        lines = [*map(_full_line, table.rows), *(cells.untimed(w, OURS) for w in table.untimed)]
+        parts += [f"## {name}", *_runs(table.rows), cells.table(lines)]
+    return "\n\n".join(parts) + "\n"
+
+
+def filled(text: str, tables: Tables, folder: Path = results.FOLDER) -> str:
+    """Renews what stands between `<!-- benchmarks: NAME -->` and `<!-- /benchmarks -->`."""
+    blocks = {
+        "headline": lambda: headline(tables),
+        "summary": lambda: summary(tables),
+        "behind": lambda: behind(tables),
+        "slow_peers": lambda: slow_peers(tables),
+        "sums": lambda: sums(tables),
+        "memory": lambda: memory(tables),
+        "kinds": lambda: convolutions.kinds(tables),
+        "catalogue": lambda: convolutions.catalogue(tables),
+        "models": lambda: models.table(folder),
+        "models_in_full": lambda: models.table(folder, details=True),
+        "models_accelerated": lambda: models.table(folder, details=True, side=ACCELERATED),
+    }
+    return BLOCK.sub(lambda m: f"{m[1]}\n{blocks[m[2]]()}\n\n{m[3]}", text)
+
+
+def pages() -> dict[Path, str]:
+    """The text that each page with results should have."""
+    tables = recorded.load()
+    marked = {page: filled(page.read_text(encoding="utf-8"), tables) for page in MARKED_PAGES}
+    return marked | {results.FOLDER.with_suffix(".md"): full(tables)}
+
+
+def write() -> None:
+    from benchmarks.report import chart  # Matplotlib is slow to import.
+
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")
+    chart.draw(_headline_rows(recorded.load()), results.FOLDER.with_suffix(".svg"))
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks report", description=__doc__)
+    parser.parse_args(arguments)
+    write()

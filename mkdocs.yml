@@ -12,11 +12,15 @@ nav:
       - docs/install.md
       - notebooks/tour.ipynb
       - docs/conventions.md
+      - docs/accelerate.md
   - Ops:
       - docs/losses.md
       - docs/conv.md
       - docs/causal_conv.md
       - docs/patches.md
+      - docs/norms.md
+      - docs/pooling.md
+      - docs/resize.md
       - docs/roi.md
       - docs/boxes.md
       - docs/hinge.md
@@ -40,6 +44,7 @@ not_in_nav: |
   /benchmarks/
   /docs/plugins/
   /examples/
+  /ffi/
   /jax_ops/
   /notebooks/
 

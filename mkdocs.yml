@@ -8,35 +8,38 @@ hooks: [docs/plugins/repository.py]
 
 nav:
   - Home: README.md
-  - Start:
+  - Set up:
       - docs/install.md
       - notebooks/tour.ipynb
-      - docs/conventions.md
+      - docs/troubleshooting.md
+  - Speed up a model:
       - docs/accelerate.md
-  - Ops:
+  - Call an op:
+      - docs/conventions.md
       - docs/losses.md
       - docs/conv.md
-      - docs/causal_conv.md
-      - docs/patches.md
       - docs/norms.md
+      - docs/activations.md
       - docs/pooling.md
       - docs/resize.md
+      - docs/causal_conv.md
+      - docs/patches.md
       - docs/roi.md
       - docs/boxes.md
       - docs/hinge.md
-      - docs/activations.md
-  - Guides:
       - docs/scaling.md
       - docs/optax.md
       - docs/porting.md
+  - Write an op:
       - docs/extend.md
-      - docs/troubleshooting.md
-  - docs/reference.md
-  - docs/benchmarks.md
-  - Develop:
       - CONTRIBUTING.md
       - docs/architecture.md
       - docs/development.md
+  - Look up:
+      - docs/reference.md
+      - docs/benchmarks.md
+      - benchmarks/results/h100.md
+      - benchmarks/results/h100-models.md
 
 # Reached by links alone.
 not_in_nav: |

@@ -40,12 +40,12 @@ def label(row: Row) -> str:
     return f"`{row.name}`" + other_cards([row.setting])
 
 
-def untimed(workload: Workload, column: str) -> Line:
-    return {"Row": f"`{workload.name}`", "Shape": workload.description, column: NOT_TIMED}
+def untimed(workload: Workload) -> Line:
+    return {"Row": f"`{workload.name}`", "Shape": workload.description, "Speed-up": NOT_TIMED}
 
 
-def ms(time: float | None) -> str:
-    return f"{time:.3g}" if time else ""
+def ms(time: float) -> str:
+    return f"{time:.3g}"
 
 
 def factor(times: float) -> str:

@@ -1,56 +1,99 @@
-"""The report's table of whole models."""
+"""The report's tables of whole models."""
 
 from pathlib import Path
 
 from benchmarks.harness import results
-from benchmarks.harness.workload import OURS
+from benchmarks.harness.workload import ACCELERATED, OURS
 from benchmarks.models import training
 from benchmarks.models.results import Sides
 from benchmarks.report import cells
 from benchmarks.report.cells import Line
 
 
-def _line(sides: Sides, target: float, details: bool) -> Line:
+def _recorded(folder: Path, side: str) -> dict[str, Sides]:
+    """The models that have been timed both as they are written and on that side."""
+    saved = results.recorded(folder)
+    return {
+        name: sides
+        for name, model in training.MODELS.items()
+        if (sides := Sides.find(name, model.description, saved, side))
+    }
+
+
+def _title(name: str, sides: Sides) -> str:
+    cards = cells.other_cards(side["setting"] for side in sides.both)
+    return training.MODELS[name].description + cards
+
+
+def _speedup(times: float, sides: Sides) -> str:
+    return cells.factor(times) + " (**losses differ**)" * (not sides.agree)
+
+
+def _wall_times(timed: dict[str, Sides], column: str) -> str:
+    return cells.table(
+        [
+            {
+                "Model": _title(name, sides),
+                "As written, ms": cells.ms(sides.flax["ms"]),
+                f"{column}, ms": cells.ms(sides.ours["ms"]),
+                "Speed-up": _speedup(sides.flax["ms"] / sides.ours["ms"], sides),
+            }
+            for name, sides in timed.items()
+        ]
+    )
+
+
+def headline(folder: Path) -> str:
+    """Wall times under `accelerate`. A model without one shows that with our layers, apart."""
+    accelerated = _recorded(folder, ACCELERATED)
+    layered = {n: sides for n, sides in _recorded(folder, OURS).items() if n not in accelerated}
+    step = f"the wall time of one training step in bfloat16, on an {cells.CARD}"
+    parts = []
+    if accelerated:
+        parts += [f"This is {step}:", _wall_times(accelerated, "With `accelerate`")]
+    if layered:
+        which = "These models have not" if accelerated else "No model has"
+        parts += [
+            f"{which} been timed under `accelerate` yet. The table below gives {step}, with "
+            "layers from `jax_ops.nnx` in place of Flax's:",
+            _wall_times(layered, "With our layers"),
+        ]
+    if untimed := len(training.MODELS.keys() - accelerated.keys() - layered.keys()):
+        parts.append(f"Not timed at all yet: {untimed} of the {len(training.MODELS)} models.")
+    return "\n\n".join(parts)
+
+
+def _line(sides: Sides, target: float) -> Line:
     def arrow(key: str, form: str, unit: float = 1) -> str:
         values = (side[key] for side in sides.both)
         return " → ".join("unknown" if v is None else format(v / unit, form) for v in values)
 
-    flax, ours = (
+    on_device = (
         cells.ms(results.on_device(side)) + cells.SUM * (results.SUMMED in side)
         for side in sides.both
     )
-    line = {
+    return {
         **({"Our layers": sides.ours["layers"]} if "layers" in sides.ours else {}),
-        "Flax, ms": flax,
-        "`jax_ops`, ms": ours,
-        "Speed-up": cells.factor(sides.speedup) + " (**losses differ**)" * (not sides.agree),
         "Wall time, ms": arrow("ms", ".3g"),
+        "On the device, ms": " → ".join(on_device),
+        "Speed-up on the device": _speedup(sides.speedup, sides),
+        "Target": f"{target:g}x" + cells.shortfall(target / sides.speedup),
         "Compile, s": arrow("compile_seconds", ".0f"),
+        "Scratch, GB": arrow("scratch_bytes", ".1f", 1e9),
+        "Third loss": " → ".join(f"{side['losses'][-1]:.4g}" for side in sides.both),
+        "Commit": ", ".join(dict.fromkeys(side["setting"]["commit"] for side in sides.both)),
     }
-    if details:
-        line["Target"] = f"{target:g}x" + cells.shortfall(target / sides.speedup)
-        line["Scratch, GB"] = arrow("scratch_bytes", ".1f", 1e9)
-        line["Third loss"] = " → ".join(f"{side['losses'][-1]:.4g}" for side in sides.both)
-        line["Commit"] = ", ".join(dict.fromkeys(s["setting"]["commit"] for s in sides.both))
-    return line
 
 
-def table(folder: Path, details: bool = False, side: str = OURS) -> str:
-    """The step of each whole model, with Flax's layers and on that side."""
-    saved, lines, summed = results.recorded(folder), [], False
-    for name, model in training.MODELS.items():
-        if side not in model.targets:
-            continue
-        if sides := Sides.find(name, model.description, saved, side):
-            card = cells.other_cards(each["setting"] for each in sides.both)
-            lines.append(
-                {"Model": model.description + card} | _line(sides, model.targets[side], details)
-            )
-            summed |= any(results.SUMMED in each for each in sides.both)
-        else:
-            lines.append({"Model": model.description, "Speed-up": cells.NOT_TIMED})
-    other = "with those of `jax_ops.nnx`" if side == OURS else "under `accelerate`"
-    return (
-        f"The time on the device of one training step in bfloat16, on an {cells.CARD}, with Flax's "
-        f"layers and {other}:\n\n{cells.table(lines)}"
-    ) + f"\n\n{cells.SUM_NOTE}" * summed
+def details(folder: Path, side: str) -> str:
+    """All that was measured of each model, as it is written and on that side."""
+    timed = _recorded(folder, side)
+    lines = [
+        {"Model": _title(name, timed[name])} | _line(timed[name], model.targets[side])
+        if name in timed
+        else {"Model": model.description, "Wall time, ms": cells.NOT_TIMED}
+        for name, model in training.MODELS.items()
+        if side in model.targets
+    ]
+    summed = any(results.SUMMED in each for sides in timed.values() for each in sides.both)
+    return cells.table(lines) + f"\n\n{cells.SUM_NOTE}" * summed

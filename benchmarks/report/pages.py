@@ -2,33 +2,27 @@
 
 import argparse
 import collections
-import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.harness import results
-from benchmarks.harness.results import AHEAD, BEHIND, LEVEL, TIE, VERDICTS, Row, judge, pair
+from benchmarks.harness.results import AHEAD, BEHIND, LEVEL, TIE, Row, judge, pair
 from benchmarks.harness.workload import ACCELERATED, OURS, PASSES, REFERENCE, Target
 from benchmarks.ops.tables import HEADLINE
 from benchmarks.report import cells, convolutions, models, recorded
 from benchmarks.report.cells import Line
-from benchmarks.report.recorded import Table, Tables
+from benchmarks.report.recorded import Tables
 
 ROOT = Path(__file__).parents[2]
-MARKED_PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
+# Their prose is written by hand, and the blocks between the marks are written here.
+MARKED_PAGES = (
+    ROOT / "README.md",
+    ROOT / "docs" / "benchmarks.md",
+    ROOT / "benchmarks" / "results" / "h100.md",
+    ROOT / "benchmarks" / "results" / "h100-models.md",
+)
 BLOCK = re.compile(r"(<!-- benchmarks: (\w+) -->\n).*?(<!-- /benchmarks -->)", re.DOTALL)
-
-# Rows that say the same thing, and the line that stands for them.
-FOLDS = {
-    "*~*": "Random nearby shapes",
-    "hinge/*-planar": "Channels first",
-    "conv/*-planar": "Channels first",
-    "conv/*-f32": "In float32",
-    "act/*-f32": "One activation alone",
-    "act/*-bf16": "One activation alone",
-}
-TITLES = {"forward": "Forward", "both": "Forward and backward"}
 FOR_MEMORY = "linear/", "xent/product"  # How the names of the rows start that show memory.
 
 
@@ -71,79 +65,35 @@ def headline(tables: Tables) -> str:
             "`jax_ops`, ms": f"{row.ms(OURS, 'both'):.3g}",
             "Fastest peer, ms": f"{row.peer_ms('both'):.3g} ({row.fastest_peer('both')})",
             "Speed-up": cells.speedup(row, "both"),
-            "Commit": row.setting["commit"],
         }
         for title, row in _headline_rows(tables).items()
     ]
     return f"{sentence(tables)}\n\n{cells.table(lines)}"
 
 
-def _folded(rows: Sequence[Row], which: str) -> str:
-    speedups, found = [row.speedup(which) for row in rows if row.peers], counts(rows, which)
-    if not speedups:
-        return "no peer"
-    tally = ", ".join(f"{found[verdict]} {verdict}" for verdict in VERDICTS if found[verdict])
-    return f"{cells.factor(min(speedups))} to {cells.factor(max(speedups))}: {tally}"
-
-
-def _summary_lines(rows: Sequence[Row]) -> Iterator[Line]:
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        folds = (title for pattern, title in FOLDS.items() if fnmatch.fnmatch(row.name, pattern))
-        groups.setdefault(next(folds, row.name), []).append(row)
-    for title, group in sorted(groups.items(), key=lambda item: item[0] in FOLDS.values()):
-        if title in FOLDS.values():
-            alone = sum(not row.peers for row in group)
-            shape = f"{len(group)} rows" + f", {alone} without a peer" * bool(alone)
-            shape += cells.other_cards(row.setting for row in group)
-            line = {"Row": title, "Shape": shape, "ms": "", "Fastest peer": ""}
-            yield line | {TITLES[which]: _folded(group, which) for which in PASSES}
-        else:
-            (row,) = group
-            peers = dict.fromkeys(row.fastest_peer(which) for which in PASSES if row.peers)
-            yield {
-                "Row": cells.label(row),
-                "Shape": row.workload.description,
-                "ms": pair(row.ms(OURS, which) for which in PASSES),
-                "Fastest peer": " / ".join(peers),
-            } | {TITLES[which]: cells.speedup(row, which) for which in PASSES}
-
-
-def summary(tables: Tables) -> str:
-    """A table for each op, with the rows that say the same thing folded."""
-    ops: dict[str, Table] = {}
-    for name, table in tables.items():
-        if name not in convolutions.HALVES:
-            op = ops.setdefault(name.partition("-")[0], Table([]))
-            op.rows.extend(table.rows)
-            op.untimed.extend(table.untimed)
-    parts = []
-    for name, op in ops.items():
-        lines = [*_summary_lines(op.rows), *(cells.untimed(w, "ms") for w in op.untimed)]
-        parts.append(f"### `{name}`\n\n{cells.table(lines)}")
-    return "\n\n".join(parts)
+def _is_behind(row: Row) -> bool:
+    return BEHIND in map(row.verdict, PASSES)
 
 
 def behind(tables: Tables) -> str:
-    """Every row that is behind a peer in either pass, folded or not."""
+    """The names of the rows that are behind a peer in either pass, by table."""
     lines = [
-        {"Row": cells.label(row), "Shape": row.workload.description}
-        | {TITLES[p]: f"{cells.speedup(row, p)}, {row.fastest_peer(p)}" for p in PASSES}
-        for row in recorded.rows(tables)
-        if BEHIND in map(row.verdict, PASSES)
+        f"- [{name}](#{name}): {', '.join(map(cells.label, rows))}"
+        for name, table in tables.items()
+        if (rows := list(filter(_is_behind, table.rows)))
     ]
-    return cells.table(lines) if lines else "No row is behind its fastest peer."
+    return "\n".join(lines) or "No row is behind its fastest peer."
 
 
 def memory(tables: Tables) -> str:
-    """The time and scratch space of both passes, for the losses that exist to save memory."""
-
-    def cell(figures: Mapping[str, float]) -> str:
-        return f"{figures['ms']:.3g} ({figures['scratch_bytes'] / 1e6:.0f})"
-
+    """Each contender's MB of scratch space, for the losses that exist to save memory."""
     lines = [
         {"Row": cells.label(row)}
-        | {who: cell(own["both"]) for who, own in row.contenders.items() if who != REFERENCE}
+        | {
+            who: f"{own['both']['scratch_bytes'] / 1e6:.0f}"
+            for who, own in row.contenders.items()
+            if who != REFERENCE
+        }
         for row in recorded.rows(tables)
         if row.name.startswith(FOR_MEMORY)
     ]
@@ -168,8 +118,7 @@ def slow_peers(tables: Tables) -> str:
     nearby = len(slow) - len(named)
     return (
         "Our reference, in plain `jnp` and `lax`, beats every peer in at least one pass of "
-        f"these rows: {', '.join(named + [f'{nearby} of the nearby shapes'] * bool(nearby))}. "
-        "The full tables have its times."
+        f"these rows: {', '.join(named + [f'{nearby} of the nearby shapes'] * bool(nearby))}."
     )
 
 
@@ -181,11 +130,11 @@ def sums(tables: Tables) -> str:
         if (count := sum(row.summed for row in table.rows))
     ]
     if not named:
-        return "Every row's recorded time on the device is such a union."
+        return "Every recorded time on the device is the union of the kernels' intervals."
     return (
         "In these tables the recorded time on the device is the sum of the kernels' durations, "
         "without copies and fills. It counts an overlap twice, which mostly overstates a JAX "
-        f"contender's time: {', '.join(named)}. The full tables mark those rows with {cells.SUM}."
+        f"contender's time: {', '.join(named)}. Those rows are marked with {cells.SUM}."
     )
 
 
@@ -197,7 +146,11 @@ def _target(row: Row, target: Target) -> str:
 
 def _full_line(row: Row) -> Line:
     figures = [row.contenders[OURS][which] for which in PASSES]
-    line = {"Row": cells.label(row), "Shape": row.workload.description}
+    line = {
+        "Row": cells.label(row),
+        "Shape": row.workload.description,
+        "Speed-up": " / ".join(cells.speedup(row, p) for p in PASSES) if row.peers else "no peer",
+    }
     line |= {who: pair(row.ms(who, which) for which in PASSES) for who in row.contenders}
     if (queued := pair(f["ms"] for f in figures)) != line[OURS]:
         line[OURS] += f" (queued {queued})"
@@ -208,7 +161,6 @@ def _full_line(row: Row) -> Line:
     seconds = figures[1].get("compile_seconds")
     shares = (floor / row.ms(OURS, p) for floor, p in zip(row.workload.floor, PASSES, strict=True))
     return line | {
-        "Speed-up": " / ".join(cells.speedup(row, p) for p in PASSES) if row.peers else "no peer",
         **({"Target": _target(row, target)} if target else {}),
         "Share of floor": pair(shares, ".0%"),
         "Peak MB": pair(((f["scratch_bytes"] + f["data_bytes"]) / 1e6 for f in figures), ".0f"),
@@ -228,35 +180,27 @@ def _runs(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def full(tables: Tables) -> str:
-    """The page with every row and every contender."""
-    parts = [
-        "# All benchmark results",
-        "Written by `python -m benchmarks report`. The contenders of a row are from one run. Times "
-        "are in ms, and each pair is\nforward / forward and backward. "
-        "[Benchmarks](../../docs/benchmarks.md) has a summary, the method and the columns.",
-    ]
-    if any(row.summed for row in recorded.rows(tables)):
-        parts.append(f"{cells.SUM_NOTE} The mark holds for all times on the device in its row.")
+    """Every table, with every row and every contender."""
+    parts = []
     for name, table in tables.items():
-        lines = [*map(_full_line, table.rows), *(cells.untimed(w, OURS) for w in table.untimed)]
-        parts += [f"## {name}", *_runs(table.rows), cells.table(lines)]
-    return "\n\n".join(parts) + "\n"
+        lines = [*map(_full_line, table.rows), *map(cells.untimed, table.untimed)]
+        parts += [f"### {name}", *_runs(table.rows), cells.table(lines)]
+    return "\n\n".join(parts)
 
 
 def filled(text: str, tables: Tables, folder: Path = results.FOLDER) -> str:
     """Renews what stands between `<!-- benchmarks: NAME -->` and `<!-- /benchmarks -->`."""
     blocks = {
         "headline": lambda: headline(tables),
-        "summary": lambda: summary(tables),
+        "full": lambda: full(tables),
         "behind": lambda: behind(tables),
         "slow_peers": lambda: slow_peers(tables),
         "sums": lambda: sums(tables),
         "memory": lambda: memory(tables),
-        "kinds": lambda: convolutions.kinds(tables),
         "catalogue": lambda: convolutions.catalogue(tables),
-        "models": lambda: models.table(folder),
-        "models_in_full": lambda: models.table(folder, details=True),
-        "models_accelerated": lambda: models.table(folder, details=True, side=ACCELERATED),
+        "models": lambda: models.headline(folder),
+        "models_accelerated": lambda: models.details(folder, ACCELERATED),
+        "models_with_layers": lambda: models.details(folder, OURS),
     }
     return BLOCK.sub(lambda m: f"{m[1]}\n{blocks[m[2]]()}\n\n{m[3]}", text)
 
@@ -264,8 +208,7 @@ def filled(text: str, tables: Tables, folder: Path = results.FOLDER) -> str:
 def pages() -> dict[Path, str]:
     """The text that each page with results should have."""
     tables = recorded.load()
-    marked = {page: filled(page.read_text(encoding="utf-8"), tables) for page in MARKED_PAGES}
-    return marked | {results.FOLDER.with_suffix(".md"): full(tables)}
+    return {page: filled(page.read_text(encoding="utf-8"), tables) for page in MARKED_PAGES}
 
 
 def write() -> None:

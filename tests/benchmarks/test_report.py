@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from benchmarks.harness import results, run
-from benchmarks.harness.workload import FLAX, OURS
+from benchmarks.harness.workload import ACCELERATED, FLAX, OURS
 from benchmarks.models import training
 from benchmarks.report import cells, convolutions, models, pages, record, recorded
 from tests.benchmarks.rows import made_up, on_device
@@ -39,14 +39,6 @@ def test_a_near_miss_is_a_tie(ms, mark):
     assert f"2 / {ms} {mark}".strip() in map(str.strip, cells)
 
 
-def test_like_rows_are_folded():
-    rows = made_up("act/a-f32", jnp=1), made_up("act/b-bf16", jnp=2), made_up("act/c-f32")
-    text = pages.summary(table_of(*rows))
-    assert "act/" not in text
-    assert "3 rows, 1 without a peer" in text
-    assert "1.00x to 2.00x: 1 ahead, 1 level" in text
-
-
 def test_a_time_on_the_device_is_at_most_the_queued_time():
     assert on_device(made_up("a", lax=2), **{OURS: 0.25, "lax": 4}).speedup("both") == 8
 
@@ -73,7 +65,7 @@ def test_a_reference_that_beats_the_peers_is_noted():
 def test_a_row_without_a_record_is_shown_as_not_timed():
     tables = {"roi": recorded.Table([made_up("a", jnp=2)], [made_up("linear/b").workload])}
     assert "Not timed yet: 1 more" in pages.sentence(tables)
-    for page in (pages.summary, pages.full, pages.memory):
+    for page in (pages.full, pages.memory):
         (line,) = (line for line in page(tables).splitlines() if "`linear/b`" in line)
         assert "not timed" in line
 
@@ -83,7 +75,7 @@ def test_each_row_keeps_its_own_run():
     page = pages.full(table_of(*rows))
     assert "Run: device NVIDIA H100 80GB HBM3, commit abc." in page
     assert "But for `c`: device H200, commit def." in page
-    assert "`c` (on an H200)" in pages.summary(table_of(*rows))
+    assert "`c` (on an H200)" in page
     assert "one of 2 commits" in pages.sentence(table_of(*rows))
 
 
@@ -126,19 +118,19 @@ def test_every_recorded_row_is_one_of_today():
     assert results.recorded().keys() - training.MODELS.keys() == names
 
 
-def test_models_are_reported_once_both_sides_are_recorded(tmp_path):
-    def record_side(side, ms, loss, seconds=None):
-        figures = {"ms": ms + 1, "device_ms": ms, "compile_seconds": seconds, "losses": [loss]}
-        figures |= {"scratch_bytes": 2e9, "layers": "All"}
-        figures["setting"] = {"device": cells.CARD, "commit": f"at {side}"}
-        entry = {"description": training.MODELS[name].description, "sides": {side: figures}}
-        assert record.record({name: entry}, tmp_path) == {}
-        return models.table(tmp_path, details=True)
+def record_side(folder, name, side, ms, wall, loss=1, seconds=None):
+    figures = {"ms": wall, "device_ms": ms, "compile_seconds": seconds, "losses": [loss]}
+    figures |= {"scratch_bytes": 2e9, "setting": {"device": cells.CARD, "commit": f"at {side}"}}
+    entry = {"description": training.MODELS[name].description, "sides": {side: figures}}
+    assert record.record({name: entry}, folder) == {}
 
-    name = "model/unet3d"
+
+def test_models_are_reported_once_both_sides_are_recorded(tmp_path):
     count = sum(OURS in model.targets for model in training.MODELS.values())
-    assert record_side(FLAX, 4, 1, 60).count("not timed") == count
-    text = record_side(OURS, 2, 1.1)
+    record_side(tmp_path, "model/unet3d", FLAX, 4, 5, seconds=60)
+    assert models.details(tmp_path, OURS).count("not timed") == count
+    record_side(tmp_path, "model/unet3d", OURS, 2, 3, loss=1.1)
+    text = models.details(tmp_path, OURS)
     assert text.count("not timed") == count - 1
     for cell in ("2.00x (**losses differ**)", "60 → unknown", "5 → 3", "17x (**missed**)"):
         assert cell in text
@@ -146,21 +138,41 @@ def test_models_are_reported_once_both_sides_are_recorded(tmp_path):
     assert "at flax, at jax_ops" in text
 
 
+def test_the_headline_of_a_model_is_its_wall_time_under_accelerate_once_that_is_recorded(tmp_path):
+    for name in ("model/unet3d", "model/resnet50"):
+        record_side(tmp_path, name, FLAX, 8, 12)
+        record_side(tmp_path, name, OURS, 5, 6)
+    text = models.headline(tmp_path)
+    assert text.startswith("No model has been timed under `accelerate`")
+    assert "With `accelerate`" not in text
+    assert f"{len(training.MODELS) - 2} of the {len(training.MODELS)} models" in text
+
+    record_side(tmp_path, "model/unet3d", ACCELERATED, 1, 4)
+    first, rest = models.headline(tmp_path).split("These models have not been timed")
+    assert all(cell in first for cell in ("With `accelerate`", "U-Net", "3.00x"))
+    assert all(cell in rest for cell in ("With our layers", "ResNet-50", "2.00x"))
+    assert "U-Net" not in rest
+
+    record_side(tmp_path, "model/resnet50", ACCELERATED, 1, 4, loss=1.1)
+    text = models.headline(tmp_path)
+    assert "our layers" not in text
+    assert text.count("losses differ") == 1
+
+
 def test_convolutions_go_by_the_best_layout_of_torch():
     rows = [
         made_up("a", (None, 0.5), lax=8, Torch=3, **{"Torch, planar": 0.8}),
-        made_up("a-f32", lax=2, Torch=5),
+        made_up("b", lax=2, Torch=5),
     ]
-    tables = {name: recorded.Table(rows) for name in ("catalogue-held-out", "conv-kinds")}
+    tables = {"catalogue-held-out": recorded.Table(rows)}
     lax, torch = convolutions.catalogue(tables).splitlines()[2:]
     assert all(cell in lax for cell in ("4.00x", "0 by over 5%"))
     assert all(cell in torch for cell in ("2.00x", "0.800x `a`", "1 by over 10%"))
-    assert all(cell in convolutions.kinds(tables) for cell in ("0.5 (**missed**)", "in float32"))
     assert "none / 0.5 (**missed**)" in pages.full(tables)
 
 
 def test_the_pages_are_current():
     texts = pages.pages()
-    assert all(f"`{row}`" in texts[pages.ROOT / "README.md"] for row in pages.HEADLINE)
+    assert all(f"`{row}`" in texts[pages.ROOT / "docs/benchmarks.md"] for row in pages.HEADLINE)
     stale = [page.name for page, text in texts.items() if page.read_text("utf-8") != text]
     assert not stale, "Run python -m benchmarks report."

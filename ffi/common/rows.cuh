@@ -3,7 +3,8 @@
 // A block owns a tile in shared memory, and some of its threads own each row of the tile. A longer
 // row is split into parts, whose blocks exchange their states through the L2 cache while they hold
 // their tiles. Unlike Hopper's clusters that works on any card and for more than 16 blocks, and
-// it measured as fast or faster.
+// it measured as fast or faster. A row is read twice only if it is too long for a quarter of the
+// blocks that the card runs at once (megabytes on an H100), or if other work keeps them apart.
 //
 // A program has:
 //   T, kInputs, kFiller, input(slot), output()  The arrays. With no output, nothing is mapped.

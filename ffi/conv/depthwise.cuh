@@ -6,6 +6,9 @@
 //
 // A *worker* is L lanes with 4 channels each. It takes a *strip* of R positions along x, and a
 // *run* of J taps along x, which together need only R + J - 1 sources.
+//
+// Instructions limit the speed: on an H100 they issue in 54 to 70% of the cycles. Tensor cores
+// cannot help, so each tap of each value is a multiply-add, beside the loads and conversions.
 #pragma once
 
 #include "conv/pixel.cuh"

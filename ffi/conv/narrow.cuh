@@ -6,6 +6,12 @@
 //
 // Channels are padded only to 16 bytes, and a product's columns to 8. A few small groups form a
 // *bundle*, whose matrix is block-diagonal. The phases of a transposed pass are further columns.
+//
+// With very few channels on one side, memory and shared memory limit the speed together, since the
+// tile is read once for each tap, and a read serves only a few outputs. In the benchmark's
+// conv/vae-in on an H100, memory runs at two thirds of its peak, and the L1 cache with shared
+// memory at 47 to 64%. Strided 3-D layers are the weak case: in nnunet/2 these kernels take 3 times
+// as long as Torch's for the result, and 1.5 times for the input's gradient.
 #pragma once
 
 #include "conv/mma.cuh"

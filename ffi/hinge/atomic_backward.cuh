@@ -6,6 +6,8 @@
 // and that window's gradient in a column of its own, and takes the trees in turn. Neighbouring
 // lanes start at different trees, because most pixels of a tree reach the same few leaves.
 // A reproducible sum takes the two passes of accumulator.cuh, and each also adds on chip first.
+//
+// At depth 12 the nodes fill shared memory, so two trees are walked side by side in place of four.
 #pragma once
 
 #include <optional>

@@ -4,6 +4,9 @@
 // where that pays, and reads nodes through the caches. In each round a warp walks 4 trees side by
 // side, a lane for each pixel. All blocks go through their trees in the same order, so the leaves
 // in use stay in the L2 cache.
+//
+// A large forest does not fit on chip. In the benchmark's hinge/forest-mean on an H100, the forward
+// pass mostly waits for loads, and the backward pass holds the L2 cache at 78% of its peak.
 #pragma once
 
 #include "hinge/leaves.cuh"

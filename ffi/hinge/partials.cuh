@@ -4,6 +4,8 @@
 // order in which blocks add them to the gradients varies. So the blocks can instead store them, and
 // the kernels here add them up for each element of a gradient. The partial sums are several times
 // the size of `x`, so the input channels go in slabs that fit the scratch space.
+//
+// With a stride of 4, adding the windows' partial sums takes as long as the pass that made them.
 #pragma once
 
 #include "common/parts.cuh"

@@ -9,6 +9,9 @@
 // The block adds its sums to the gradients with atomics, or stores them for partials.cuh.
 // Most taps of a wide window get no gradient. So each walk may instead scatter its term straight to
 // the gradient of `x`, which makes room for more warps.
+//
+// The warps' private gradients fill shared memory, and that limits the speed. An H100 has room for
+// 9 warps on a multiprocessor in the benchmark's hinge/base, and for 5 in hinge/3d-k5.
 #pragma once
 
 #include <optional>

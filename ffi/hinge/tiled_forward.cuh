@@ -7,6 +7,11 @@
 //
 // A deep tree has more bytes than 256 walks read, and only a few such trees fit. A block then takes
 // several tiles of 256 pixels in turn, for each time that it stages the trees.
+//
+// Shared memory limits the speed: on an H100, its accesses run at three quarters of their peak in
+// the benchmark's hinge/base. At depth 12 the nodes fill it, which leaves half the warps of depth
+// 10. Where a tree meets few pixels, as the 512 of hinge/late, loading it and storing its gradient
+// weigh more. Shared memory is then under half busy in both passes, and packing the nodes takes 9%.
 #pragma once
 
 #include "hinge/taps.h"

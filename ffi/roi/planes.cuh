@@ -3,6 +3,10 @@
 // There each channel serves one bin of every box, so neighbouring channels are read at different
 // pixels, and reading them from the array wastes most of each access. A block instead owns a few
 // planes of one image, and a thread one of those channels for one box at a time.
+//
+// With channels last, loading those planes limits the speed: they come in short unaligned runs
+// through the L2 cache, and the block pools only then. But to read the map in place is two to three
+// times slower.
 #pragma once
 
 #include "common/accumulator.cuh"

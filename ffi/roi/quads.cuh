@@ -4,6 +4,8 @@
 // in shared memory their accesses collide. Here the map is cut into quads of 2 x 2 pixels, and each
 // plane has a bank for each place in a quad. The four corners of any sample have four different
 // places, and each box of a warp goes through them in an order of its own.
+//
+// So eight float32 planes must fit in shared memory: about 7,000 pixels on an H100, 2,000 on a T4.
 #pragma once
 
 #include "roi/planes.cuh"

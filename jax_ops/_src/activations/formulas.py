@@ -4,6 +4,11 @@ None takes more than one exponential and one division, and XLA removes whichever
 is not used. Comparisons are written so that NaN reaches the value. A piecewise linear function has
 a finite slope there, which is that of `jax.nn` if it has the function. Each side of a `where` is
 smooth, so that JAX can differentiate a slope again.
+
+Accuracy in the tails costs time. On a GPU, the instructions for the lower tail limit `gelu` and
+`gelu_exact`. On a CPU, `gelu` is slower than `jax.nn`'s because the exponential's argument needs
+more than float32's precision. `tanh` is slower because its value and slope each take an exponential
+and a division: XLA's own is an approximation, and `1 - y**2` cancels in the tails.
 """
 
 import math

@@ -1,4 +1,13 @@
-"""The activations as ops: their axes, and where the default leaves them to XLA."""
+"""The activations as ops: their axes, and where the default leaves them to XLA.
+
+XLA's own loop is slow on some shapes. A thread takes 4 elements if 4 divides the array's size, else
+2 or 1, and with under 8 bytes it cannot keep memory busy. It also loads them one by one if they can
+straddle two items of the first axis: in a half type, where an item is no multiple of 4 elements and
+the size none of 512. On an H100, `scale_bias_activation` with `swish` on 158 million bfloat16
+elements takes 0.23 ms forward with 96 channels, and 0.75 ms if every axis is odd, where the kernel
+takes 0.24. The default leaves those shapes to XLA all the same: a block usually has such a loop
+anyway, which the activation joins, and in a convolution block the kernels added 3 to 16%.
+"""
 
 import jax
 

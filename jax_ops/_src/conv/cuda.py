@@ -1,4 +1,8 @@
-"""The passes of `conv` and `conv_transpose` on a GPU, each as a `Pass` for one of the forms."""
+"""The passes of `conv` and `conv_transpose` on a GPU, each as a `Pass` for one of the forms.
+
+Every form works with channels last, so channels first cost a transpose on each side of a kernel. In
+five such layers on an H200, those took 18 to 52% of the time.
+"""
 
 import functools
 from collections.abc import Sequence

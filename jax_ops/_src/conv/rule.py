@@ -83,6 +83,8 @@ def _fastest(p: Pass) -> str:
         return "interleaved"
 
     # For a 3-D convolution XLA moves the channels of all arrays to the front, and cuDNN back.
+    # The copies of "flat" can still leave a wide layer behind Torch: on an H200 they take a sixth
+    # of the benchmark's nnunet/7, which is the whole gap.
     return "flat" if "flat" in names and _stack_bytes(p) <= 2 * chunks.COLUMN_BYTES else "direct"
 
 

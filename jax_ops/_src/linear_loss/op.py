@@ -2,6 +2,11 @@
 
 The products are XLA's, and the loss picks its kernel or its reference for each chunk. The loops run
 on each device's own rows, so the devices exchange a parameter's gradient once.
+
+By rows, the float32 sum of the kernel's gradient is most of the scratch space. Chunks of classes do
+without it, and keep about five numbers for each row and chunk, but take a fourth product. In the
+benchmark's linear/llama3 the products are 92% of the time, so the fourth adds a third. With float32
+logits each chunk also moves twice the bytes, which weighs most where `D` is small.
 """
 
 import dataclasses

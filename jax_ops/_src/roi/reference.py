@@ -8,6 +8,9 @@ expression, which XLA fuses.
 
 Every array starts with an axis of images, which is a batch axis of each gather, so that XLA can
 shard it. A flat list of boxes counts as one image.
+
+On a CPU, much of the forward time goes into finding the samples that lie on the map, which plain
+code assumes all do.
 """
 
 import functools

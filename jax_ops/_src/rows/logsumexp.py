@@ -36,7 +36,8 @@ def log_sum_exp(shifted: jax.Array, axis: Any, names: Axes = ()) -> jax.Array:
     """`log(sum(exp(shifted)))`, or 0 if all are masked.
 
     The largest class's 1 stays out of the sum, where it would round the small terms away. It is
-    found by `floor`, since on a CPU XLA fuses no comparison into a sum.
+    found by `floor`, since on a CPU XLA fuses no comparison into a sum. Counting the maximum's ties
+    takes a further pass, which makes `log_softmax` slower than `jax.nn`'s on a CPU.
     """
     # The sums share no term and no constant, since a shared one would go through memory.
     rest = row_sum(jnp.exp(shifted) - (jnp.maximum(jnp.floor(shifted), -1) + 1), axis, names)

@@ -3,7 +3,7 @@ site_name: jax_ops
 site_dir: build/site
 strict: true
 use_directory_urls: false  # So that the pages also open without a server.
-watch: [README.md, CONTRIBUTING.md, jax_ops]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, jax_ops]
 hooks: [docs/plugins/repository.py]
 
 nav:
@@ -40,6 +40,7 @@ nav:
       - docs/benchmarks.md
       - benchmarks/results/h100.md
       - benchmarks/results/h100-models.md
+      - CHANGELOG.md
 
 # Reached by links alone.
 not_in_nav: |

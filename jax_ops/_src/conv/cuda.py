@@ -1,8 +1,4 @@
-"""The passes of `conv` and `conv_transpose` on a GPU, each as a `Pass` for one of the forms.
-
-Every form works with channels last, so channels first cost a transpose on each side of a kernel. In
-five such layers on an H200, those took 18 to 52% of the time.
-"""
+"""The passes of `conv` and `conv_transpose` on a GPU, each as a `Pass` for one of the forms."""
 
 import functools
 from collections.abc import Sequence

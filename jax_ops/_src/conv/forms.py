@@ -24,10 +24,6 @@ def direct(p: Pass) -> jax.Array:
 
     The gradients of `lax.conv_transpose` are the same sums, written in a way that XLA does not
     recognise.
-
-    XLA copies the kernel into cuDNN's order of axes, in which Torch keeps it, and its gradient
-    back. From 3 MB on, that leaves a layer behind Torch by 4 to 8 µs for each MB of kernel, as it
-    does under `lax`. In four such layers on an H200, the two copies were the whole gap.
     """
     image, kernel, features = p.arrays
     options = p.patches, p.groups, p.precision, p.wanted == IMAGE

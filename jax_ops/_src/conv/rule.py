@@ -6,7 +6,14 @@ thresholds come from timings on an H100. This times each form, and scores the ru
 
     python -m benchmarks forms build/forms.json --time
 
-docs/conv.md tells users which layers gain.
+docs/conv.md tells users which layers gain. No choice of form avoids these two costs, which Torch
+is spared when it keeps its arrays in cuDNN's order:
+
+- Channels first cost a transpose on each side of a kernel. In five such layers on an H200, those
+  took 18 to 52% of the time.
+- For cuDNN, XLA copies the kernel into another order of axes, and its gradient back, as it does
+  under `lax`. From 3 MB on, that takes 4 to 8 µs for each MB of kernel. In four such layers on an
+  H200, the two copies were the whole gap to Torch.
 """
 
 import math

@@ -16,7 +16,7 @@ from jax_ops._src.conv.passes import Operands, Pass
 from jax_ops._src.core.windows import Window
 from jax_ops._src.im2col.options import Patches
 from tests import expect
-from tests.helpers import assert_close, lowered_text, measure, normal, with_gradients
+from tests.helpers import assert_close, assert_equal, lowered_text, measure, normal, with_gradients
 
 
 def check_passes(names, image, size, stride, padding, dilation=1, groups=1):
@@ -117,6 +117,28 @@ def test_the_vmap_axis_becomes_groups_of_the_convolution(patch_ops, transposed, 
     assert_close(
         jax.jit(both)(x, kernel), measure(jax.jit(with_gradients(mapped)), cotangent, x, kernel)
     )
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("last", [True, False])
+def test_cudnn_gets_its_arrays_and_a_bias_as_it_would_from_flax(transposed, last):
+    """XLA then has it add the bias and a residual, with no pass of their own."""
+    patches = Patches(Window.over((5, 4), 2, 2, 1, 1), (5, 4), last)
+    options = Options(patches, 1, None, transposed, False, True, "bfloat16")
+    shapes = [patches.shape(2, (5, 4), 4), patches.shape(2, patches.positions, 4)]
+    x_shape, y_shape = shapes[:: -1 if transposed else 1]
+    shapes = y_shape, x_shape, (2, 2, 4, 4) if last else (4, 4, 2, 2), (4,)
+    *arrays, bias = (normal(i, (1, *shape), "bfloat16") for i, shape in enumerate(shapes))
+    cotangent, *operands = *arrays, bias.astype("float32")
+
+    def both(cotangent, *operands):
+        y = cuda.forward(options, (1,), *operands)[0]
+        return y, cuda.backward(options, (1, 1, 1), *operands, cotangent)
+
+    mapped = jax.vmap(lambda *arrays: reference.convolve(options, *arrays)[0])
+    assert_equal(*(jax.jit(f)(cotangent, *operands) for f in (both, with_gradients(mapped))))
+    steps = jax.make_jaxpr(lambda *a: cuda.forward(options, (1,), *a))(*operands).eqns
+    assert [s.outvars[0].aval.dtype for s in steps if s.primitive.name == "add"] == ["bfloat16"]
 
 
 @pytest.mark.parametrize(

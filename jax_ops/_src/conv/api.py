@@ -32,6 +32,7 @@ def conv(
     groups: int = 1,
     channel_axis: int = -1,
     precision: lax.PrecisionLike = None,
+    for_optimizer: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
     """A cross-correlation, as Torch's `conv1d`, `conv2d` and `conv3d`: the kernel is not flipped.
@@ -48,6 +49,8 @@ def conv(
       channel_axis: -1 or 1.
       precision: That of the products, as in `lax.conv_general_dilated`, or a dot algorithm, which
         gets at least the bits that it asks for.
+      for_optimizer: Say so if `kernel` is a parameter, perhaps after a cast. Its gradient is then
+        moved out of cuDNN's layout first, so that the update can work in place. No result changes.
       implementation: `"cuda"` never uses cuDNN: it runs the depthwise kernels, the narrow ones on
         tensor cores, or those of `im2col` around a matrix product. `"xla"` is
         `lax.conv_general_dilated`. None chooses among those kernels and cuDNN from the shapes,
@@ -66,7 +69,7 @@ def conv(
     # The unread pixels are padding in a gradient's convolution, and `lax` needs that static.
     window, x = window.trimmed(given.spatial).padding_first(given.x, given.last)
     given = dataclasses.replace(given, x=x)
-    return given.run(window, given.spatial, None, implementation)
+    return given.run(window, given.spatial, None, for_optimizer, implementation)
 
 
 def conv_transpose(
@@ -81,6 +84,7 @@ def conv_transpose(
     groups: int = 1,
     channel_axis: int = -1,
     precision: lax.PrecisionLike = None,
+    for_optimizer: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
     """The adjoint of `conv` with the same kernel, as Torch's `conv_transpose1d` to `3d`.
@@ -107,7 +111,7 @@ def conv_transpose(
     """
     given = _Arguments.of(x, kernel, bias, groups, channel_axis, precision, transposed=True)
     plan = Upsampling.of(given.spatial, given.size, stride, padding, output_padding, dilation)
-    return given.run(plan.window, plan.image, plan.edges, implementation)
+    return given.run(plan.window, plan.image, plan.edges, for_optimizer, implementation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +176,12 @@ class _Arguments:
         return self.kernel.shape[:-2] if self.last else self.kernel.shape[2:]
 
     def run(
-        self, window: Window, image: tuple[int, ...], edges: Any, implementation: Implementation
+        self,
+        window: Window,
+        image: tuple[int, ...],
+        edges: Any,
+        for_optimizer: bool,
+        implementation: Implementation,
     ) -> jax.Array:
         implementation = checks.implementation(implementation)
         channels = self.kernel.shape[-2 if self.last else 1] * self.groups
@@ -182,14 +191,15 @@ class _Arguments:
         dtype = checks.common_dtype(self.x.dtype, self.kernel.dtype)
         precision, dtype = products.resolve(self.precision, dtype)
         arrays = [self.x.astype(dtype), self.kernel.astype(dtype)]
-        bias = self.bias
+        bias, inside = self.bias, None
         if bias is not None:
+            exact = checks.common_dtype(dtype, bias.dtype)
             bias = sharding.like(bias.astype(checks.compute_dtype(*arrays, bias)), None)
-        # Without groups a transposed convolution may be a sum over devices, and each would add it.
-        biased = bias is not None and edges is None and (self.groups > 1 or not self.transposed)
-        if bias is not None and biased:
-            arrays, bias = [*arrays, bias], None
-        options = Options(patches, self.groups, precision, self.transposed, own_kernels, biased)
+            # A transposed one without groups may be a sum over devices, and each would add it.
+            if edges is None and (self.groups > 1 or not self.transposed):
+                arrays, bias, inside = [*arrays, bias], None, exact.name
+        flags = self.transposed, own_kernels, checks.flag("for_optimizer", for_optimizer)
+        options = Options(patches, self.groups, precision, *flags, inside)
         (y,) = dispatch.run(op.describe(options), implementation, *arrays)
         y = reference.with_bias(windows.pad(y, edges, self.last), bias, self.last)
         return y.astype(self.x.dtype)

@@ -1,14 +1,16 @@
 """The passes of `conv` and `conv_transpose` on a GPU, each as a `Pass` for one of the forms."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.conv import forms, kernels, rule
+from jax_ops._src.conv import forms, kernels, reference, rule
 from jax_ops._src.conv.options import Options
 from jax_ops._src.conv.passes import FEATURES, IMAGE, KERNEL, Operands, Pass
+from jax_ops._src.core import fusion
 from jax_ops._src.core.op import Arrays
 from jax_ops._src.core.vmap import fold, unfold, vmap_size_of
 
@@ -63,9 +65,21 @@ def _run(
     p = _pass(options, arrays, wanted, count)
     if length == 0 or count == 0:
         return p.zeros((length, *arrays[wanted].shape[1:]), p.result.dtype)
+    form = _form(options, p)
     if bias is not None:
         bias = fold(bias, count, (p.result.shape[-1],))
-    return _split(options, wanted, count, forms.run(_form(options, p), p, bias), length)
+        # XLA has cuDNN add a bias, and a residual behind it, only in the type of the result.
+        bias = bias if form in forms.FUSED else bias.astype(options.bias_dtype)
+    if form == "direct" and count == length == 1 and not options.patches.channels_last:
+        # XLA transposes these itself, but only after it has given cuDNN the sum that follows.
+        own = dataclasses.replace(p, arrays=arrays).mapped(Operands(*[lambda a: a[0]] * 3))
+        result = reference.with_bias(forms.direct(own, options.patches), bias, False)[None]
+    else:
+        result = _split(options, wanted, count, forms.run(form, p, bias), length)
+    # An update that has a transposition fused into it cannot work in place, so XLA would copy the
+    # parameter and each of its moments. Behind a weight norm this layout is the one that costs.
+    reordered = wanted == KERNEL and options.for_optimizer and form not in forms.FUSED
+    return fusion.in_order(result) if reordered else result
 
 
 def _result_type(options: Options, x: jax.Array, kernel: jax.Array) -> jax.ShapeDtypeStruct:

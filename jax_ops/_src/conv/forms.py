@@ -19,14 +19,14 @@ from jax_ops._src.im2col.options import Patches
 TRANSFORMED = jnp.float32, jnp.float16  # For these cuDNN has Winograd's algorithm and FFTs.
 
 
-def direct(p: Pass) -> jax.Array:
+def direct(p: Pass, patches: Patches | None = None) -> jax.Array:
     """A strided convolution, or one of its own two gradients, which XLA hands to cuDNN.
 
     The gradients of `lax.conv_transpose` are the same sums, written in a way that XLA does not
-    recognise.
+    recognise. With `patches`, the arrays are in its layout.
     """
     image, kernel, features = p.arrays
-    options = p.patches, p.groups, p.precision, p.wanted == IMAGE
+    options = patches or p.patches, p.groups, p.precision, p.wanted == IMAGE
     convolve = functools.partial(reference.on_lax, *options)
     if p.wanted != KERNEL:
         return convolve(features if p.wanted == IMAGE else image, kernel)[0]

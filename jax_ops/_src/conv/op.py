@@ -13,7 +13,7 @@ def describe(options: Options) -> Op:
     image, features = axes(patches, "pixel", "c"), axes(patches, "position", "o")
     taps = numbered("tap", len(patches.image))
     kernel = (*taps, "fan", "o") if patches.channels_last else ("o", "fan", *taps)
-    bias = [("c" if options.transposed else "o",)] * options.biased
+    bias = [("c" if options.transposed else "o",)] * bool(options.bias_dtype)
     return Op(
         name="conv_transpose" if options.transposed else "conv",
         options=options,

@@ -12,7 +12,9 @@ class Options:
 
     Attributes:
       own_kernels: Whether every pass has to take a form without cuDNN.
-      biased: Whether a third operand is added to each channel of the result.
+      for_optimizer: Whether the kernel's gradient has to be in row-major order in memory.
+      bias_dtype: If a third operand is added to each channel of the result, a type that holds its
+        values. The operand itself is wide, for the sum that is its gradient.
     """
 
     patches: Patches
@@ -20,4 +22,5 @@ class Options:
     precision: Any
     transposed: bool
     own_kernels: bool
-    biased: bool = False
+    for_optimizer: bool = False
+    bias_dtype: str | None = None

@@ -25,7 +25,7 @@ def convolve(
 
 
 def with_bias(y: jax.Array, bias: jax.Array | None, channels_last: bool = True) -> jax.Array:
-    """The bias has a wide type, for the sum that is its gradient."""
+    """The sum is in the type of the bias, and so is the one that gives its gradient."""
     if bias is None:
         return y
     shape = windows.in_layout((1,), (1,) * (y.ndim - 2), len(bias), channels_last)

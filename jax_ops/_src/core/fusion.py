@@ -33,6 +33,11 @@ def materialize(x: jax.Array) -> jax.Array:
 materialize.defjvp(lambda args, tangents: (materialize(args[0]), tangents[0]))
 
 
+def in_order(x: jax.Array) -> jax.Array:
+    """`x`, in memory and in row-major order, so that no reader gets a fused transposition."""
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 def end_fusion(sums: jax.Array) -> jax.Array:
     """`sums`, rounded to the precision that they have.
 

@@ -9,11 +9,12 @@
 #include "jax_ops/numbers.h"
 
 // clang-format off
-#define JAX_OPS_EACH_WITHOUT_ALPHA(apply)                                                   \
-  apply(linear) apply(logistic) apply(loggy) apply(tanh) apply(relu) apply(relu6)           \
-  apply(hardtan) apply(relie) apply(ramp) apply(lhtan) apply(plse) apply(stair) apply(selu) \
-  apply(gelu) apply(swish) apply(mish) apply(hard_mish) apply(hard_swish) apply(gelu_exact)
-#define JAX_OPS_EACH_WITH_ALPHA(apply) apply(leaky) apply(elu)
+#define JAX_OPS_EACH_WITHOUT_ALPHA(apply)                                                    \
+  apply(linear) apply(logistic) apply(loggy) apply(tanh) apply(relu) apply(relu6)            \
+  apply(hardtan) apply(relie) apply(ramp) apply(lhtan) apply(plse) apply(stair) apply(selu)  \
+  apply(gelu) apply(swish) apply(mish) apply(hard_mish) apply(hard_swish) apply(gelu_exact) \
+  apply(maximum)
+#define JAX_OPS_EACH_WITH_ALPHA(apply) apply(leaky) apply(elu) apply(leaky_relu)
 #define JAX_OPS_EACH_ACTIVATION(apply) \
   JAX_OPS_EACH_WITHOUT_ALPHA(apply) JAX_OPS_EACH_WITH_ALPHA(apply)
 // clang-format on

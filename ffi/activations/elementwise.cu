@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads,
   if (kGated) share.template load<true>(p.b, b);
   if (kBackward) share.template load<false>(p.cotangent, g);
   typename Formulas<T>::Point points[N];
-  evaluate<T>(p.name, a, points, {p.alpha, p.alpha});
+  evaluate<T>(p.name, a, points, p.alpha);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const Real gate = kGated ? b[i] : 1;

@@ -30,6 +30,13 @@ class Formulas {
   JAX_OPS_FORMULA Point relie(Real x) { return bent(x, 0.01, 1); }
   JAX_OPS_FORMULA Point ramp(Real x) { return bent(x, 0.1, 1.1); }
 
+  // These two differ from `relu` and `leaky` in their slope at 0 alone.
+  JAX_OPS_FORMULA Point maximum(Real x) { return {relu(x).value, x == 0 ? Real(0.5) : x > 0}; }
+  JAX_OPS_FORMULA Point leaky_relu(Real x, Real alpha) {
+    const Real slope = x >= 0 ? 1 : alpha;
+    return {slope * x, slope};
+  }
+
   JAX_OPS_FORMULA Point lhtan(Real x) {
     constexpr Real kSlope = 0.001;
     return x >= 1 ? Point{1 + kSlope * (x - 1), kSlope} : bent(x, kSlope, 1);
@@ -212,7 +219,10 @@ class Formulas {
 
 template <typename Real>
 struct Alphas {
-  Real leaky = 0.1, elu = 1;
+  Real leaky = 0.1, elu = 1, leaky_relu = 0.01;
+
+  Alphas() = default;
+  __device__ __forceinline__ Alphas(Real all) : leaky(all), elu(all), leaky_relu(all) {}
 };
 
 // Calls `visit(name, formula)`, where `formula(x)` gives a `Point`. Inside, the name is a constant.

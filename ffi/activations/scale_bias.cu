@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kMaxScaleBiasThreads, sizeof(T) == 8 ? 1
 #pragma unroll
     for (int i = 0; i < N; ++i) z[i] = fma(x[i], scale[i], bias[i]);
     typename Formulas<T>::Point points[N];
-    evaluate<T>(p.name, z, points, {p.alpha, p.alpha});
+    evaluate<T>(p.name, z, points, p.alpha);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const Real d_z = pull_back(p.name, points[i].slope, g[i]);

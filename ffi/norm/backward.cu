@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 #pragma unroll
         for (int i = 0; i < N; ++i) z[i] += residual[i];
       }
-      activations::with_formula<T>(p.name, {p.alpha, p.alpha}, [&](auto name, auto formula) {
+      activations::with_formula<T>(p.name, p.alpha, [&](auto name, auto formula) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
           dz[i] = activations::pull_back(name, formula(z[i]).slope, dz[i]);

@@ -192,12 +192,13 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       xs.read(step, z);
 #pragma unroll
       for (int i = 0; i < N; ++i) z[i] = fma(z[i] - mean[i], factor[i], bias[i]);
-      if (p.residual) {
+      const auto add_residual = [&] {
         Real residual[N];
         residuals.read(step, residual);
 #pragma unroll
         for (int i = 0; i < N; ++i) z[i] += residual[i];
-      }
+      };
+      if (p.residual && !p.add_last) add_residual();
       if (p.signs) {
         unsigned bits = 0;
 #pragma unroll
@@ -205,9 +206,10 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         p.signs[place.pack()] = bits;
       }
       typename activations::Formulas<T>::Point points[N];
-      activations::evaluate<T>(p.name, z, points, {p.alpha, p.alpha});
+      activations::evaluate<T>(p.name, z, points, p.alpha);
 #pragma unroll
       for (int i = 0; i < N; ++i) z[i] = points[i].value;
+      if (p.add_last) add_residual();
       store(p.y, place, z);
     });
   }

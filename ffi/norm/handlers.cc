@@ -64,12 +64,13 @@ norm::Problem<T> parse(const Shared& buffers, std::string_view formula, Options 
 
 void forward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer residual, Buffer mean,
              Buffer variance, Output y, Output new_mean, Output new_variance, Output signs,
-             Output room, std::string_view formula, Options options) {
+             Output room, std::string_view formula, Options options, bool add_last) {
   dispatch_float(x, [&](auto zero) {
     using T = decltype(zero);
     norm::Forward<T> p{
         parse<T>({x, scale, bias, residual, mean, variance, *signs, *room}, formula, options)};
     const Shape statistics = {p.instances, p.groups()};
+    p.add_last = add_last && p.residual;
     p.y = optional<T>("y", *y, shape_of(x, 4));
     if ((p.new_mean = optional<Compute<T>>("the new mean", *new_mean, statistics))) {
       p.new_variance = array<Compute<T>>("the new variance", *new_variance, statistics);
@@ -111,7 +112,7 @@ void backward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer r
 JAX_OPS_HANDLER(norm_forward, forward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
     .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>()
-    .Attr<std::string_view>("formula").Attr<Options>("options"))
+    .Attr<std::string_view>("formula").Attr<Options>("options").Attr<bool>("add_last"))
 
 JAX_OPS_HANDLER(norm_backward, backward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()

@@ -45,6 +45,7 @@ struct Problem : Layout {
 template <typename T>
 struct Forward : Problem<T> {
   T* y;
+  bool add_last;  // The residual is added after the activation. The backward pass then has none.
   // If they are wanted, the kernel makes the statistics, and uses those.
   Compute<T>*new_mean, *new_variance;
 };

@@ -17,7 +17,7 @@ class ScaleBiasActivation(nnx.Module):
     Args:
       in_features: The length of the input's last axis.
       activation: A name that `jax_ops.activation` takes.
-      alpha: For `"leaky"` and `"elu"`, as in `jax_ops.activation`.
+      alpha: As in `jax_ops.activation`.
       dtype: The dtype of the result. By default, the promotion of the input and the parameters.
       param_dtype: The dtype of the parameters.
       scale_init: The initialiser of `scale`. By default ones.

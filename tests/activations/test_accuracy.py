@@ -15,7 +15,7 @@ from tests.oracles import activations as oracle
 LIMITS = {"bfloat16": (1, 1), "float16": (1, 1), "float32": (6, 12), "float64": (8, 16)}
 # Their slopes cross zero, as the difference of two terms. In float32 `gelu_exact` factors that out.
 CROSSING = ("gelu", "swish", "mish")
-ALPHAS = [("leaky", -2.7), ("elu", 0.3)]
+ALPHAS = [("leaky", -2.7), ("leaky_relu", 0.2), ("elu", 0.3)]
 
 
 @functools.cache

@@ -179,6 +179,8 @@ NAMESAKES = {
     "relu6": jax.nn.relu6,
     "hardtan": jax.nn.hard_tanh,
     "leaky": functools.partial(jax.nn.leaky_relu, negative_slope=0.1),
+    "leaky_relu": jax.nn.leaky_relu,
+    "maximum": lambda x: jnp.maximum(x, 0),
 }
 
 
@@ -291,6 +293,7 @@ X = normal(0, (2, 3))
         ),
         (lambda: activation(X, "elu", alpha=X[0]), TypeError, "alpha must be a Python number"),
         (lambda: activation(X, "elu", alpha=np.inf), ValueError, "alpha must be finite"),
+        (lambda: activation(X, "leaky_relu", alpha=0), ValueError, "alpha must not be 0"),
         (lambda: activation(X, "leaky", alpha=1e-50), ValueError, "alpha must be 0 or at least"),
         (lambda: gated_activation((X, X), alpha=1), ValueError, "alpha must be None"),
         (lambda: scale_bias_activation(X, None, None, "selu", alpha=1), ValueError, "alpha must"),

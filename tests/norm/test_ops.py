@@ -40,6 +40,7 @@ def layers(draw):
     count = draw(st.sampled_from([1, 2, 3, 4, 4, 4] + [6] * (groups is None)))
     activation = draw(st.sampled_from(["linear", "relu", "leaky", "relu6", "swish", "mish"]))
     options = {"groups": groups, "channel_axis": axis, "activation": activation, "epsilon": 0.1}
+    options["add_last"] = draw(st.booleans())
     return data.arrays(draw(st.integers(0, 9)), shape, dtype, axis, count), options
 
 
@@ -55,7 +56,17 @@ def test_every_activation(implementation, name, count):
     check(implementation, data.arrays(0, (3, 5, 8), count=count), activation=name)
 
 
-@pytest.mark.parametrize(("name", "alpha"), [("leaky", 0.2), ("leaky", -3.0), ("elu", 0.5)])
+@pytest.mark.parametrize("name", ["relu", "mish"])
+@pytest.mark.parametrize(("count", "groups"), [(4, None), (4, 2), (6, None)])
+@pytest.mark.costly(3)
+def test_a_residual_after_the_activation(route, name, count, groups):
+    arrays = data.arrays(0, (3, 20, 8), "bfloat16", count=count)
+    check(route, arrays, activation=name, groups=groups, add_last=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "alpha"), [("leaky", 0.2), ("leaky", -3.0), ("leaky_relu", 0.2), ("elu", 0.5)]
+)
 def test_alpha(implementation, name, alpha):
     check(implementation, data.arrays(0, (3, 5, 8), count=4), activation=name, alpha=alpha)
 

@@ -11,11 +11,14 @@ LINES = {
     "relu6": ([0, 6], [0, 6], [0, 1, 0]),
     "hardtan": ([-1, 1], [-1, 1], [0, 1, 0]),
     "leaky": ([0], [0], [0.1, 1]),
+    "maximum": ([0], [0], [0, 1]),
+    "leaky_relu": ([0], [0], [0.01, 1]),
     "relie": ([0], [0], [0.01, 1]),
     "ramp": ([0], [0], [0.1, 1.1]),
     "lhtan": ([0, 1], [0, 1], [0.001, 1, 0.001]),
     "plse": ([-4, 4], [0, 1], [0.01, 0.125, 0.01]),
 }
+SLOPES_AT_KNOTS = {"plse": 0.125, "maximum": 0.5, "leaky_relu": 1}  # Else the first piece's.
 SLOPES_AT_NAN = {name: slopes[0] for name, (_, _, slopes) in LINES.items()}
 SLOPES_AT_NAN |= {"hardtan": 1, "plse": 0.125, "stair": 1}
 NAMES = [*LINES, "stair", "logistic", "loggy", "tanh", "elu", "selu", "gelu", "swish", "mish"]
@@ -29,7 +32,7 @@ def _line(name, x, alpha):
     knot, slope = np.maximum(piece - 1, 0), np.take(slopes, piece)
     rise = np.where(slope == 0, 0, slope * (x - np.take(knots, knot)))
     value = np.where((name == "hardtan") & (slope == 1), x, np.take(values, knot) + rise)
-    return value, np.where(np.isin(x, knots), 0.125 if name == "plse" else slopes[0], slope)
+    return value, np.where(np.isin(x, knots), SLOPES_AT_KNOTS.get(name, slopes[0]), slope)
 
 
 def _logistic(x):
@@ -77,7 +80,7 @@ def point(name, x, alpha=None):
     with np.errstate(all="ignore"):
         x = np.asarray(x, np.float64)
         value, slope = (_line if name in LINES else _curve)(name, x, alpha)
-    at_nan = alpha if name == "leaky" and alpha is not None else SLOPES_AT_NAN.get(name, np.nan)
+    at_nan = alpha if "leaky" in name and alpha is not None else SLOPES_AT_NAN.get(name, np.nan)
     return np.where(np.isnan(x), np.nan, value), np.where(np.isnan(x), at_nan, slope)
 
 

@@ -15,6 +15,7 @@ def norm(
     groups=None,
     activation="linear",
     alpha=None,
+    add_last=False,
     epsilon=1e-5,
     channel_axis=-1,
     d_statistics=None,
@@ -50,8 +51,9 @@ def norm(
         elif rows[own].size:
             used[:, i] = rows[own].mean(), rows[own].var()
         unit[own] = (rows[own] - used[0, i]) / np.sqrt(used[1, i] + epsilon)
-    z = unit * gain + shift + (0 if residual is None else by_channel(residual))
-    y, slope = point(activation, z, alpha)
+    added = 0 if residual is None else by_channel(residual)
+    y, slope = point(activation, unit * gain + shift + (0 if add_last else added), alpha)
+    y = y + added if add_last else y
 
     d_z, d_x = slope * g, np.zeros_like(rows)
     d_used = np.zeros_like(used) if d_statistics is None else np.float64(d_statistics)
@@ -68,7 +70,7 @@ def norm(
 
     gradients = restored(d_x), of_parameter(d_z * unit, scale), of_parameter(d_z, bias)
     pairs = zip(
-        (*gradients, restored(d_z), *d_used),
+        (*gradients, restored(g if add_last else d_z), *d_used),
         (x, scale, bias, residual, mean, variance),
         strict=True,
     )

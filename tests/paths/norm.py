@@ -16,6 +16,7 @@ def cases():
         yield case("one block", (4, 9, 16), dtype)
         yield case("bands", (8, 1500, 48), dtype, count=4)
         yield case("signs", (4, 300, 40), dtype, count=4, activation="leaky")
+        yield case("a late residual", (4, 300, 40), dtype, count=4, add_last=True)
         yield case("odd channels", (3, 1001, 21), dtype)
         yield case("given statistics", (4, 700, 24), dtype, count=6)
         yield case("groups across tiles", (3, 500, 360), dtype, groups=2)

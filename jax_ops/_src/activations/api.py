@@ -27,13 +27,15 @@ def check_formula(name: str, alpha: float | None, argument: str = "name") -> tup
         return known, ALPHAS.get(known, 0.0)
     if known not in ALPHAS:
         raise ValueError(
-            f"alpha must be None for {argument}={name!r}, since only 'leaky' and 'elu' take one, "
+            f"alpha must be None for {argument}={name!r}, since only {', '.join(ALPHAS)} take one, "
             f"got {alpha!r}"
         )
     alpha = checks.number("alpha", alpha)
     if 0 < abs(alpha) < 2**-126:
         raise ValueError(f"alpha must be 0 or at least 2**-126 in magnitude, got {alpha}")
     # A slope of 0 times an infinite x would be NaN.
+    if (known, alpha) == ("leaky_relu", 0):
+        raise ValueError(f"alpha must not be 0 for {argument}={name!r}. Use 'relu'")
     return ("relu", 0.0) if (known, alpha) == ("leaky", 0) else (known, alpha)
 
 
@@ -49,10 +51,10 @@ def activation(
       x: An array of any shape.
       name: In any letter case, one of linear, logistic (or sigmoid), loggy, tanh, relu, relu6,
         hardtan, leaky (or revleaky), relie, ramp, lhtan, plse, stair, elu, selu, gelu, gelu_exact,
-        swish (or silu), hard_swish, mish and hard_mish. Each is also a function in
-        `jax_ops.activations`, whose docstring has the formula.
-      alpha: A Python number that replaces the 0.1 of leaky, or scales the negative side of elu.
-        The other names refuse it.
+        swish (or silu), hard_swish, mish, hard_mish, maximum and leaky_relu. Each is also a
+        function in `jax_ops.activations`, whose docstring has the formula.
+      alpha: A Python number that replaces the slope of leaky or leaky_relu below 0, or scales the
+        negative side of elu. The other names refuse it.
       implementation: `"cuda"` or `"xla"`. None takes the reference, which XLA fuses into its
         neighbours.
 

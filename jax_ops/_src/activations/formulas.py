@@ -23,10 +23,11 @@ from jax import lax
 NAMES = (
     *("linear", "logistic", "loggy", "tanh", "relu", "relu6", "hardtan", "leaky", "relie"),
     *("ramp", "lhtan", "plse", "stair", "elu", "selu", "gelu", "swish", "mish"),
-    *("hard_mish", "hard_swish", "gelu_exact"),
+    *("hard_mish", "hard_swish", "gelu_exact", "maximum", "leaky_relu"),
 )
 ALIASES = {"silu": "swish", "sigmoid": "logistic", "revleaky": "leaky"}
-ALPHAS = {"leaky": 0.1, "elu": 1.0}  # Those that take an alpha, and its default.
+# Those that take an alpha, and its default.
+ALPHAS = {"leaky": 0.1, "leaky_relu": 0.01, "elu": 1.0}
 # Those whose slope takes an exponential.
 CURVED = ("logistic", "loggy", "tanh", "elu", "selu", "gelu", "swish", "mish", "gelu_exact")
 FLAT = ("relu", "relu6", "hardtan", "stair")  # Those whose slope is either 0 or 1.
@@ -107,6 +108,12 @@ class _Formulas(NamedTuple):
 
     def leaky(self, x: jax.Array) -> Point:
         return _bent(x, self.alpha, 1)
+
+    def maximum(self, x: jax.Array) -> Point:
+        return Point(jnp.maximum(x, 0), jnp.where(x == 0, 0.5, (x > 0).astype(x.dtype)))
+
+    def leaky_relu(self, x: jax.Array) -> Point:
+        return _pick(x >= 0, Point(x, 1), Point(self.alpha * x, self.alpha))
 
     def relie(self, x: jax.Array) -> Point:
         return _bent(x, 0.01, 1)

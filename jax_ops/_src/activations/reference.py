@@ -40,16 +40,16 @@ def elementwise(options: Activation, a: jax.Array, b: jax.Array | None = None) -
 
 
 def behind_parameters(name: str, alpha: float, dtype: np.dtype, z: jax.Array) -> jax.Array:
-    """The activation of `z`, rounded to `dtype`, where a scale and a bias have made `z`."""
+    """The activation of what a scale and a bias have made, for a result in `dtype`."""
     # Their gradients are not rounded to a half type, so a coarse slope would show.
     slope = z.dtype if name in formulas.COARSE else dtype
-    return _apply(Activation(name, alpha), (dtype.name, slope.name), z).astype(dtype)
+    return _apply(Activation(name, alpha), (dtype.name, slope.name), z)
 
 
 def scale_bias(options: Activation, x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
     others = [axis for axis in range(x.ndim) if axis != options.axis]
     z = x.astype(scale.dtype) * jnp.expand_dims(scale, others) + jnp.expand_dims(bias, others)
-    return (behind_parameters(options.name, options.alpha, x.dtype, z),)
+    return (behind_parameters(options.name, options.alpha, x.dtype, z).astype(x.dtype),)
 
 
 def _relu_shares(options: Normalization, x: jax.Array) -> jax.Array:

@@ -37,6 +37,7 @@ def batch_norm(
     activation: str = "linear",
     alpha: float | None = None,
     residual: ArrayLike | None = None,
+    add_last: bool = False,
     epsilon: float = 1e-5,
     axis_name: Hashable = None,
     channel_axis: int = -1,
@@ -57,6 +58,7 @@ def batch_norm(
       activation: A name that `jax_ops.activation` takes.
       alpha: As for `jax_ops.activation`.
       residual: In the shape of `x`.
+      add_last: Add `residual` after the activation and not before it, as Darknet's shortcuts do.
       epsilon: A Python number that is not negative.
       axis_name: Inside `shard_map` or `vmap`, the axis or axes that the batch is split over.
       channel_axis: -1 or 1.
@@ -82,7 +84,7 @@ def batch_norm(
         mean, variance = (_parameter("statistics", array, [(channels,)]) for array in statistics)
         given = given._replace(mean=mean, variance=variance)
     names = checks.axis_names(axis_name)
-    options = _options(given, None, activation, alpha, epsilon, last)
+    options = _options(given, None, activation, alpha, epsilon, last, add_last)
     if statistics is None:
         options = dataclasses.replace(options, names=names)
     y, *used = _evaluate(options, checks.implementation(implementation), given)
@@ -98,6 +100,7 @@ def group_norm(
     activation: str = "linear",
     alpha: float | None = None,
     residual: ArrayLike | None = None,
+    add_last: bool = False,
     epsilon: float = 1e-5,
     channel_axis: int = -1,
     implementation: Implementation = None,
@@ -125,7 +128,7 @@ def group_norm(
     if channels % groups:
         raise ValueError(f"groups must divide the {channels} channels of x, got {groups}")
     given = given._replace(**_parameters([(channels,), (batch, channels)], scale=scale, bias=bias))
-    options = _options(given, groups, activation, alpha, epsilon, last)
+    options = _options(given, groups, activation, alpha, epsilon, last, add_last)
     return _evaluate(options, checks.implementation(implementation), given)[0]
 
 
@@ -164,6 +167,7 @@ def _options(
     alpha: float | None,
     epsilon: float,
     last: bool,
+    add_last: bool = False,
 ) -> Options:
     shape = list(given.x.shape)
     checks.size("the number of channels of x", shape.pop(-1 if last else 1), 0, MAX_CHANNELS)
@@ -174,7 +178,8 @@ def _options(
     )
     formula = check_formula(activation, alpha, "activation")
     epsilon = checks.number("epsilon", epsilon, 0)
-    return Options(groups, *formula, epsilon, last, tuple(a is not None for a in given))
+    add_last = checks.flag("add_last", add_last) and given.residual is not None
+    return Options(groups, *formula, epsilon, last, tuple(a is not None for a in given), add_last)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -93,7 +93,8 @@ class _Call:
         packs = (math.prod(self.shape) // pack(self.x),), np.uint8, signs
         types = (self.shape, self.x.dtype, result), made, made, packs
         given = map(self.statistic, statistics or (None, None))
-        return self.run("norm_forward", types, *given, sums=not statistics)
+        add_last = self.options.add_last
+        return self.run("norm_forward", types, *given, sums=not statistics, add_last=add_last)
 
     def backward(
         self, arrays: Arrays, d_statistics: Sequence[Any], wanted: Operands, fixed: bool
@@ -136,8 +137,7 @@ def backward(options: Options, vmap_sizes: Sequence[int | None], *args: Any) -> 
         call.like_x(None) if signs is None else fold(signs, call.vmap_size, packs),
         call.like_x(d_y),
     )
-    # Without an activation, the residual's gradient is the cotangent itself.
-    linear = options.activation == "linear"
+    linear = options.residual_is_linear  # Then its gradient is the cotangent itself.
     asked = wanted._replace(scale=True, residual=wanted.residual and not linear)
 
     def through_statistics(d_scale: jax.Array, d_bias: jax.Array) -> Arrays:

@@ -40,8 +40,8 @@ def _is_faster_on_xla(options: Options, x: jax.Array) -> bool:
 def run(options: Options, implementation: Implementation, given: Operands) -> Arrays:
     """`y`, and unless they are given, the mean and the variance."""
     x, own_statistics = given.x, not options.has.mean
-    signs = options.has.residual and options.activation in BY_SIGN and x.shape[2] % pack(x) == 0
-    options = dataclasses.replace(options, signs=signs)
+    by_sign = options.has.residual and not options.add_last and options.activation in BY_SIGN
+    options = dataclasses.replace(options, signs=by_sign and x.shape[2] % pack(x) == 0)
     data = ("batch", "pixel", "channel") if options.channels_last else ("batch", "channel", "pixel")
     statistic = ("channel",) if options.groups is None else ("batch", "group")
     reduces_batch = options.groups is None and own_statistics

@@ -35,6 +35,7 @@ class Options:
     Attributes:
       groups: Those of a group norm, or None for a batch norm.
       given: For each of `Operands`, whether the call has it.
+      add_last: The residual is added after the activation.
       signs: The backward pass keeps the signs of the activation's input in the residual's place.
       names: The mesh axes that a batch norm's batch is split over, on one device's shards.
     """
@@ -45,6 +46,7 @@ class Options:
     epsilon: float
     channels_last: bool
     given: Mask
+    add_last: bool = False
     signs: bool = False
     names: Axes = ()
 
@@ -58,9 +60,13 @@ class Options:
         return 3 if self.groups is None and not self.has.mean else 1
 
     @property
+    def residual_is_linear(self) -> bool:
+        return self.add_last or self.activation == "linear"
+
+    @property
     def kept(self) -> Mask:
         """Which of `Operands` the backward pass reads."""
-        needs_residual = not self.signs and self.activation != "linear"
+        needs_residual = not self.signs and not self.residual_is_linear
         return tuple(self.has._replace(residual=self.has.residual and needs_residual))
 
     def operands(self, args: Sequence[Any]) -> Operands:

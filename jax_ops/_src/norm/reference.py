@@ -50,8 +50,12 @@ def _along(options: Options, per_channel: jax.Array) -> jax.Array:
     return jnp.expand_dims(jnp.atleast_2d(per_channel), 1 if options.channels_last else 2)
 
 
+def _activated(options: Options, x: jax.Array, z: jax.Array) -> jax.Array:
+    return activations.behind_parameters(options.activation, options.alpha, x.dtype, z)
+
+
 def _standardised(options: Options, given: Operands) -> Arrays:
-    """The activation's input without the residual, the mean and the variance."""
+    """What the residual is added to, the mean and the variance."""
     x = given.x.astype(checks.compute_dtype(given.x))
     pixel_axis, groups = 1 if options.channels_last else 2, options.groups
     batch, pixels, channels = x.shape[0], x.shape[pixel_axis], x.shape[3 - pixel_axis]
@@ -76,14 +80,15 @@ def _standardised(options: Options, given: Operands) -> Arrays:
     factor = spread(lax.rsqrt(variance + options.epsilon))
     factor = factor if given.scale is None else factor * _along(options, given.scale)
     z = (x - spread(mean)) * factor
-    return z if given.bias is None else z + _along(options, given.bias), mean, variance
+    z = z if given.bias is None else z + _along(options, given.bias)
+    return _activated(options, given.x, z) if options.add_last else z, mean, variance
 
 
 def norm(options: Options, *args: jax.Array) -> Arrays:
     given = options.operands(args)
     z, *statistics = _standardised(options, given)
     z = z if given.residual is None else z + given.residual.astype(z.dtype)
-    y = activations.behind_parameters(options.activation, options.alpha, given.x.dtype, z)
+    y = (z if options.add_last else _activated(options, given.x, z)).astype(given.x.dtype)
     results = [y] if options.has.mean else [y, *statistics]
     if options.signs:
         size = pack(given.x)

@@ -29,7 +29,15 @@ def _parameters(layer: Any, x: jax.Array) -> tuple[Any, dict[str, Any]]:
     return canonicalize_dtype(x, *own.values(), dtype=layer.dtype), own
 
 
-class BatchNorm(nn.BatchNorm):
+class _TwoPasses:
+    """Where Flax's own code runs, a large mean would cancel its fast variance."""
+
+    def __post_init__(self) -> None:
+        self.use_fast_variance = False
+        super().__post_init__()  # type: ignore[misc]
+
+
+class BatchNorm(_TwoPasses, nn.BatchNorm):
     """`flax.linen.BatchNorm` on `jax_ops.batch_norm`, like `jax_ops.nnx.BatchNorm`."""
 
     activation: str = "linear"
@@ -66,7 +74,7 @@ class BatchNorm(nn.BatchNorm):
         return y
 
 
-class GroupNorm(nn.GroupNorm):
+class GroupNorm(_TwoPasses, nn.GroupNorm):
     """`flax.linen.GroupNorm` on `jax_ops.group_norm`, like `jax_ops.nnx.GroupNorm`."""
 
     activation: str = "linear"
@@ -89,7 +97,7 @@ class GroupNorm(nn.GroupNorm):
         return layers.over_groups(self, x, dtype, residual, groups=groups, **own)
 
 
-class InstanceNorm(nn.InstanceNorm):
+class InstanceNorm(_TwoPasses, nn.InstanceNorm):
     """`flax.linen.InstanceNorm` on `jax_ops.group_norm`, like `jax_ops.nnx.InstanceNorm`."""
 
     activation: str = "linear"

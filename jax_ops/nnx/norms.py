@@ -28,6 +28,7 @@ def _stands_in(flax_class: type) -> Any:
     ) -> None:
         flax_class.__init__(self, *args, **options)  # type: ignore[misc]
         self.activation, self.alpha, self.implementation = activation, alpha, implementation
+        self.use_fast_variance = False  # A large mean would cancel it, where Flax's code runs.
         layers.check(self)
 
     return __init__

@@ -73,6 +73,15 @@ def test_the_same_state_results_and_gradients_as_flax(api, case):
 
 
 @each_api
+@each(ON_FLAX)
+def test_a_large_mean_does_not_cancel_the_variance_on_flax_either(api, case):
+    state, ours = pure(api, True, *case)
+    x = np.round(X * 4)
+    # In float32 a mean of this size is only known to a thousandth.
+    np.testing.assert_allclose(ours(state, x + 10_000)[0], ours(state, x)[0], rtol=0, atol=2e-3)
+
+
+@each_api
 @each(ON_THE_OPS | ON_FLAX)
 @pytest.mark.costly(4)
 def test_the_residual_and_the_activation_follow_the_norm(api, case):

@@ -1,7 +1,7 @@
 """Fast CUDA ops for JAX that behave like built-in ones."""
 
 # A public module never has the name of a public function, which would shadow it here.
-from jax_ops import activations, hinge, losses
+from jax_ops import activations, diagnostics, hinge, losses
 from jax_ops.activations import (
     activation,
     gated_activation,
@@ -56,6 +56,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "cross_entropy",
+    "diagnostics",
     "divergence",
     "gated_activation",
     "group_norm",

@@ -203,8 +203,8 @@ KINDS = {
         3.0,
     ),
     "divided-accelerated": _accumulated(
-        f"Optax's loss divided by {MICROBATCHES}, under `accelerate`",
-        _accelerated(lambda *a: _optax(*a) / MICROBATCHES),
+        "the same under `accelerate`",
+        _accelerated(lambda *a: jax_ops.cross_entropy(*a) / MICROBATCHES),
         1.55,
     ),
     "mixed": Kind(

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import linen, nnx
+from jax.extend.core import subjaxprs
 
 import jax_ops
 import jax_ops.nnx
+from jax_ops._src.core.primitive import call_p
 from tests.helpers import normal
 from tests.rewrite.compare import assert_alike, assert_unchanged, calls
 
@@ -19,6 +21,11 @@ FROZEN = 'batch_norm(statistics=..., activation="relu", residual=...)'
 GROUP = 'group_norm(groups=2, activation="silu")'
 
 
+def wanted(training):
+    """In training, the norm has no use for the convolution's bias."""
+    return ["conv()", BATCH, GROUP, POOL] if training else [CONV, FROZEN, GROUP, POOL]
+
+
 def drawn(make):
     """Its arrays are positive, since some are variances, and no initialiser is compiled."""
     leaves, structure = jax.tree.flatten(eqx.filter_eval_shape(make))
@@ -26,6 +33,12 @@ def drawn(make):
         jnp.asarray(0.3 + abs(normal(i, a.shape))).astype(a.dtype) if hasattr(a, "shape") else a
         for i, a in enumerate(leaves)
     )
+
+
+def equations(program):
+    yield from program.eqns
+    for inner in subjaxprs(program):
+        yield from equations(inner)
 
 
 def with_linen(training, layers=linen, dtype=None):
@@ -111,7 +124,7 @@ FRAMEWORKS = {
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_a_block(name, training):
     function, *args = FRAMEWORKS[name](training)
-    assert calls(function, *args) == [CONV, BATCH if training else FROZEN, GROUP, POOL]
+    assert calls(function, *args) == wanted(training)
     assert_unchanged(function, *args)
 
 
@@ -120,14 +133,23 @@ def test_a_block(name, training):
 def test_equinox_with_the_vmap_outside(training):
     block, arrays, x = one_example(training)
     if not training:
-        assert calls(block, arrays, x[0]) == [CONV, FROZEN, GROUP, POOL]
+        assert calls(block, arrays, x[0]) == wanted(training)
     assert_unchanged(block, arrays, x, around=over_batch)
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_half_precision_matches_too(training):
     function, *args = with_linen(training, dtype="bfloat16")
-    assert calls(function, *args) == [CONV, BATCH if training else FROZEN, GROUP, POOL]
+    assert calls(function, *args) == wanted(training)
+
+
+def test_behind_a_convolution_the_ops_have_their_channels_last():
+    """As cuDNN has, so that XLA transposes nothing between them."""
+    function, *args = with_equinox(True)
+    program = jax.make_jaxpr(jax_ops.accelerate(function))(*args).jaxpr
+    options = [e.params["call"].op.options for e in equations(program) if e.primitive is call_p]
+    layouts = [getattr(o, "patches", o).channels_last for o in options]
+    assert layouts == [False, True, True, True]
 
 
 def test_running_statistics_read_the_ops_results():

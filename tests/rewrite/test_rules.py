@@ -11,8 +11,9 @@ import pytest
 from flax import linen
 from jax import lax
 
+import jax_ops
 from jax_ops import accelerate
-from tests.helpers import normal
+from tests.helpers import lowered_text, normal
 from tests.rewrite.compare import assert_unchanged, calls, convolve, norm, ops, reasons
 
 SEEDS = range(24)
@@ -44,11 +45,12 @@ TAKEN = {
     "sigmoid": jax.nn.sigmoid,
     "tanh": jnp.tanh,
     "leaky": lambda x: jnp.where(x > 0, x, x * 0.25),
+    "leaky_relu": jax.nn.leaky_relu,
+    "maximum": lambda x: jnp.maximum(0, x),
 }
 LEFT = {
     "a user's relu": relu,
-    "maximum": lambda x: jnp.maximum(x, 0),
-    "leaky_relu": jax.nn.leaky_relu,
+    "another maximum": lambda x: jnp.maximum(x, 1),
     "another elu": lambda x: jax.nn.elu(x, 0.5),
     "quick gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "a frozen gate": lambda x: x * jax.nn.sigmoid(lax.stop_gradient(x)),
@@ -131,13 +133,17 @@ def norm_program(rng):
         turned=lambda y, s, b, z: y * s + z.swapaxes(1, 3) + b,
     )
     function, shown = rng.choice([*TAKEN.values(), *LEFT.values()]), rng.randrange(5)
+    shifted, shortcut = rng.random() < 0.4, rng.random() < 0.4
 
     def program(x, z, scale, bias):
+        x = x + bias if shifted else x
         parts = [a.reshape(4, 4, 4, 2, 2) if grouped else a for a in (x, z)]
         m = centre(*parts)
         v = spread(parts[0], m)
         y = tail(divide(parts[0] - m, v).reshape(x.shape), scale, bias, z)
-        return function(y), [(), (), (m, v), (v * m.sum(), v), y][shown]
+        return function(y) + z if shortcut else function(y), [(), (), (m, v), (v * m.sum(), v), y][
+            shown
+        ]
 
     return program, *(normal(i, s) for i, s in enumerate([(4,) * 4] * 2 + shapes))
 
@@ -334,6 +340,55 @@ def test_a_loss_takes_its_cast_its_factors_and_the_buffer_of_its_logits():
     )
 
 
+OWN_LOSSES = {
+    "mean": lambda x, y: jax_ops.cross_entropy(x, y, label_smoothing=0.1, scale=3),
+    "rows": lambda x, y: jax_ops.cross_entropy(x, y, weights=y % 2 + 0.5, reduction="none"),
+    "as optax": lambda x, y: jax_ops.losses.softmax_cross_entropy_with_integer_labels(x, y % 4),
+    "divergence": lambda x, y: jax_ops.divergence(x, x[::-1] * 2, reduction="sum"),
+    "linear": lambda x, y: jax_ops.linear_cross_entropy(x, x[0], y, reduction="none"),
+    "resized": lambda x, y: jax_ops.resized_cross_entropy(x[:, :2], y),
+    "mapped": jax.vmap(jax_ops.cross_entropy),
+    "statistics": lambda x, y: jax_ops.cross_entropy(x, y, return_stats=True)[0],
+}
+OWN_TAILS = {
+    "divided": lambda loss, mask: loss.sum() / -8,
+    "traced": lambda loss, mask: loss * mask[0, 1] / mask.sum(),
+    "selected": lambda loss, mask: jnp.where(mask > 1, loss, 0).mean(),
+    "one flag": lambda loss, mask: jnp.where(mask[0, 0] > 9, loss, 0),
+    "both": lambda loss, mask: (loss.mean() / 2, loss),
+}
+
+
+@pytest.mark.costly(8)
+@pytest.mark.parametrize("tail", OWN_TAILS)
+@pytest.mark.parametrize("name", OWN_LOSSES)
+def test_our_own_losses_keep_their_results(name, tail):
+    def function(x, labels, mask):
+        return OWN_TAILS[tail](OWN_LOSSES[name](x, labels), mask)
+
+    labels = np.where(LABELS == -100, -100, LABELS % 4)
+    assert_unchanged(function, LOGITS, labels, abs(normal(3, (4, 4))))
+
+
+def test_our_own_loss_takes_its_cast_and_its_factors():
+    def loss(x, name="mean"):
+        return OWN_LOSSES[name](x.astype("float32"), LABELS % 4).mean() / 8
+
+    x = LOGITS.astype(jnp.bfloat16)
+    assert calls(loss, x) == ['cross_entropy(reduction="mean", scale=0.125)']
+    assert calls(loss, x, "as optax") == ['cross_entropy(reduction="sum", scale=0.0078125)']
+    assert not calls(OWN_LOSSES["mean"], x, LABELS)
+    assert "statistics" in reasons(loss, x, "statistics")
+    widths = {
+        v.aval.dtype
+        for e in jax.make_jaxpr(accelerate(loss))(x).eqns
+        for v in e.invars
+        if v.aval.ndim == 3
+    }
+    assert widths == {x.dtype}
+    assert_unchanged(loss, x, tolerance=2**-8)
+
+
 def test_probabilities_in_memory():
     targets = normal(1, (4, 4, 4))
     assert ops(optax.softmax_cross_entropy, LOGITS, targets) == ["cross_entropy"]
@@ -390,6 +445,16 @@ def test_what_each_rule_finds():
         assert ops(linen.avg_pool, x, (3, 3), (2, 2), "SAME", counted) == ["avg_pool"]
 
 
+def test_a_kernel_that_is_a_parameter_gets_its_gradient_in_its_own_layout():
+    x, kernel = normal(0, (2, 4, 4, 3), "bfloat16"), normal(1, (3, 3, 3, 3))
+
+    def has_barrier(change):
+        loss = accelerate(lambda k: convolve(x, change(k).astype(x.dtype)).sum())
+        return "optimization_barrier" in lowered_text(jax.grad(loss), kernel)
+
+    assert has_barrier(lambda k: k) and not has_barrier(lambda k: k / jnp.linalg.norm(k))
+
+
 def test_a_convolution_keeps_its_precision_and_its_result_type():
     x, kernel = normal(0, (2, 4, 4, 3), "bfloat16"), normal(1, (3, 3, 3, 3), "bfloat16")
     wide = functools.partial(convolve, preferred_element_type="float32")
@@ -413,6 +478,27 @@ def test_large_logits_that_xla_would_not_store_are_left():
     x, labels = jax.ShapeDtypeStruct((4, 2**20), "bfloat16"), LABELS[0]
     assert "would store" in reasons(lambda x, y: LOSSES["optax"](x * x, y), x, labels)
     assert "temperature=0.5" in calls(lambda x, y: LOSSES["optax"](x * 2, y), x, labels)[0]
+
+
+@pytest.mark.parametrize("over", [(0, 1, 2), (1, 2), (1, 2, 3)])
+def test_a_norm_drops_a_bias_that_only_moves_its_mean(over):
+    def function(x, kernel, bias):
+        y = convolve(x, kernel) + bias
+        mean = y.mean(over, keepdims=True)
+        return (y - mean) * lax.rsqrt(y.var(over, keepdims=True) + 1e-5), mean if 0 in over else ()
+
+    args = normal(0, (2, 4, 4, 3)), normal(1, (1, 1, 3, 3)), normal(2, 3)
+    assert calls(function, *args)[0] == ("conv(bias=...)" if 3 in over else "conv()")
+    assert_unchanged(function, *args)
+
+
+def test_a_norm_takes_a_shortcut_after_its_activation():
+    def function(x, z):
+        return z + jax.nn.mish(norm(x))
+
+    args = normal(0, (2, 4, 4, 3)), normal(1, (2, 4, 4, 3))
+    assert calls(function, *args) == ['batch_norm(activation="mish", add_last=True, residual=...)']
+    assert_unchanged(function, *args)
 
 
 def test_a_norm_with_its_mean_folded_into_the_bias():

@@ -42,6 +42,7 @@ class Linear(Source):
       chunk: The most rows, or with `by_classes` classes, whose logits exist at once.
     """
 
+    prefix = "linear_"
     composite = True
     parameters = PRODUCT
 

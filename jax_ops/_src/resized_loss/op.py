@@ -21,6 +21,8 @@ from jax_ops._src.row_loss.stored import Stored
 class Resized(Stored):
     """The stored logits are the small ones. A row is a pixel of the labels."""
 
+    prefix = "resized_"
+
     resizing: Resizing
 
     def example(self, loss: Loss, given: Operands) -> jax.Array:
@@ -42,5 +44,4 @@ class Resized(Stored):
 
     def rows(self, loss: Loss, given: Operands) -> Results:
         """A pixel reads its neighbours' logits, so only the batch may be sharded."""
-        changes = {"independent": ("row0",), "sharded_reduction": None}
-        return run(loss, self, given, name="resized_cross_entropy", **changes)
+        return run(loss, self, given, independent=("row0",), sharded_reduction=None)

@@ -184,6 +184,17 @@ def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]
     return sorted(found, key=lambda node: node.position)
 
 
+def is_spent(node: Node, results: Iterable[Node]) -> bool:
+    """Whether the program has made it, and reads it only for these results."""
+    readers = set(ancestors(results, lambda other: other.position <= node.position))
+
+    def is_read_only_there(node: Node) -> bool:
+        views = (reader for reader in node.readers if reader and reader.form.op == "view")
+        return node.readers <= readers and all(map(is_read_only_there, views))
+
+    return node.step is not None and is_read_only_there(node)
+
+
 def with_type(array: jax.Array, wanted: Any) -> jax.Array:
     """With the dtype, the sharding and the varying axes of `wanted`."""
     array = lax.convert_element_type(array, wanted.dtype)

@@ -141,6 +141,6 @@ def _obstacle(root: Node, found: Replacement) -> str | None:
     for node in sorted(covered - at_hand, key=lambda node: node.position):
         if node.form.op in (*forms.MOVES, "round") and node.form.args[0] in at_hand:
             at_hand.add(node)
-        elif not node.readers <= covered:
+        elif not node.readers <= covered.union(found.also):
             return "a value on the way has another reader, so it would be computed twice"
     return None

@@ -29,6 +29,7 @@ class Source(abc.ABC):
       names: The mesh axes that the classes are split over, inside `shard_map`.
     """
 
+    prefix: ClassVar[str] = ""  # Of the public function's name.
     composite: ClassVar[bool]  # As in `Op`.
     parameters: ClassVar[tuple[str, ...]]  # The operands that the student's logits are made of.
 
@@ -211,7 +212,7 @@ def run(loss: Loss, source: Source, given: Operands, **changes: Any) -> Results:
     rows, listed = source.axes("loss", loss, given), () if count is None else (BLOCK,)
     on_kernel = () if loss.gradients else operands if source.composite else loss.on_kernel
     op = Op(
-        name="linear_" * source.composite + loss.name,
+        name=source.prefix + loss.name,
         options=Options(loss, source, tuple(operands), count),
         ins=tuple(source.axes(name, loss, given) for name in operands),
         outs=tuple(source.axes(name, loss, given) + listed for name in loss.results),

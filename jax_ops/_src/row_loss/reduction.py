@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_ops._src.core import checks, sharding
 from jax_ops._src.core.op import Arrays, Mask
-from jax_ops._src.row_loss import reference
+from jax_ops._src.row_loss import origin, reference
 from jax_ops._src.row_loss.loss import Loss
 from jax_ops._src.row_loss.one_pass import in_one_pass
 from jax_ops._src.row_loss.op import Source
@@ -26,6 +26,10 @@ class Settings:
     source: Source
     num_classes: int | None
     reduction: str = "none"
+
+    @property
+    def name(self) -> str:
+        return self.source.prefix + self.loss.name
 
 
 def prepared(settings: Settings, given: Operands) -> Operands:
@@ -107,6 +111,11 @@ def _evaluate(settings: Settings, given: Operands) -> tuple[tuple[jax.Array, Res
 @functools.partial(jax.jit, static_argnums=0)
 def reduced(settings: Settings, given: Operands) -> tuple[jax.Array, Results]:
     """The loss after its `reduction`, and its statistics if it has any."""
+    value, stats = _reduced(settings, given)
+    return origin.mark(value, settings, given), stats
+
+
+def _reduced(settings: Settings, given: Operands) -> tuple[jax.Array, Results]:
     loss, source = settings.loss, settings.source
     if settings.reduction == "none" or source.is_split(loss, given) or source.underflows(given):
         return _evaluate(settings, given)[0]

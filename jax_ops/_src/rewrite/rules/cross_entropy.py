@@ -13,8 +13,9 @@ from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.cross_entropy.api import cross_entropy
 from jax_ops._src.rewrite import axes, forms
 from jax_ops._src.rewrite.axes import Layout
-from jax_ops._src.rewrite.graph import Node, ancestors
+from jax_ops._src.rewrite.graph import Node, is_spent
 from jax_ops._src.rewrite.rule import Found, Refusal, Replacement, call
+from jax_ops._src.rewrite.rules import own_loss
 from jax_ops._src.rewrite.rules.conv import convolutions
 from jax_ops._src.rewrite.rules.ends import tangent_only, with_ends
 from jax_ops._src.rewrite.rules.labels import Labels
@@ -47,6 +48,7 @@ class Source(NamedTuple):
 
 
 def find(root: Term) -> Found:
+    yield from own_loss.find(root)
     for loss in losses(root):
         if isinstance(loss, Refusal):
             yield loss
@@ -89,8 +91,7 @@ def _stored(loss: Loss) -> Source:
     axis = min(map(x.axes.index, axes.flat(loss.classes)))
     layout = [*examples[:axis], loss.classes, *examples[axis:]]
     # Otherwise XLA has to copy them before the kernel can put the gradient in their place.
-    covered = ancestors([loss.subject, loss.root.node], lambda n: n.position <= x.node.position)
-    overwrite = x.node.step is not None and _is_read_only_by(x.node, set(covered))
+    overwrite = is_spent(x.node, [loss.subject, loss.root.node])
 
     def op(values: Values, labels: jax.Array | None, **options: Any) -> jax.Array:
         target: Any = loss.labels.read(values, *layout) if isinstance(loss.labels, Term) else labels
@@ -106,14 +107,8 @@ def _stored(loss: Loss) -> Source:
     return Source("cross_entropy", [x.node], examples, op, logit, {"overwrite_logits": overwrite})
 
 
-def _is_read_only_by(node: Node, readers: set[Node]) -> bool:
-    """That goes for its views too."""
-    views = (reader for reader in node.readers if reader and reader.form.op == "view")
-    return node.readers <= readers and all(_is_read_only_by(view, readers) for view in views)
-
-
 def _evaluate(loss: Loss, source: Source, values: Values, implementation: Implementation) -> Any:
-    weighting = Weighting(loss, source.examples, values)
+    weighting = Weighting(loss.root, loss.subject, loss.tail, source.examples, values)
     op = functools.partial(
         source.loss, ignore_index=None, implementation=implementation, **_front(loss)
     )
@@ -150,14 +145,6 @@ def _front(loss: Loss) -> dict[str, float]:
 def replacement(loss: Loss, source: Source) -> Replacement:
     tail = loss.tail
     labels = loss.labels.indices if isinstance(loss.labels, Labels) else loss.labels
-    traced = any(not term.axes for term in (*tail.factors, *tail.divisors))
-    text = call(
-        source.name,
-        weights=... if tail.masks or any(term.axes for term in tail.terms) else None,
-        reduction="none" if loss.root.axes else "sum",
-        scale=... if traced else None if tail.number == 1 else float(f"{tail.number:.6g}"),
-        **_front(loss),
-        **source.options,
-    )
+    text = call(source.name, **tail.options(loss.root), **_front(loss), **source.options)
     inputs = [*source.inputs, *(term.node for term in (labels, *tail.terms))]
     return Replacement(loss.subject, text, inputs, lambda *args: [_evaluate(loss, source, *args)])

@@ -45,7 +45,8 @@ def _transpose(cotangents: Sequence[Any], _: Any, *, axis: int) -> list[jax.Arra
     whole = ad.instantiate_zeros(cotangents[0])
     for place, end in zip(_places(whole, axis), cotangents[1:], strict=True):
         if not isinstance(end, ad.Zero):
-            end += lax.index_in_dim(whole, place, axis)
+            # If the slice is fused into the update, XLA goes over the whole array.
+            end = lax.optimization_barrier(end + lax.index_in_dim(whole, place, axis))
             whole = lax.dynamic_update_slice_in_dim(whole, end, place, axis)
     return [whole]
 

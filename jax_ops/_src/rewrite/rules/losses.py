@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,21 @@ class Tail(NamedTuple):
     def times(self, number: float) -> "Tail":
         return self._replace(number=self.number * number)
 
+    def fits(self, root: Term, examples: Axes, classes: Axes = ()) -> bool:
+        """Whether it has the examples' indices, and no others."""
+        reached = axes.without(root.axes + self.summed, classes)
+        inside = not any(axes.without(term.axes, examples) for term in self.terms)
+        return inside and set(reached) == set(examples)
+
+    def options(self, root: Term, reduction: str = "none") -> dict[str, Any]:
+        """The arguments that it gives a loss with this `reduction`, for `explain` to show."""
+        traced = any(not term.axes for term in (*self.factors, *self.divisors))
+        return {
+            "weights": ... if self.masks or any(term.axes for term in self.terms) else None,
+            "reduction": "sum" if reduction == "none" and not root.axes else reduction,
+            "scale": ... if traced else None if self.number == 1 else float(f"{self.number:.6g}"),
+        }
+
 
 class Loss(NamedTuple):
     """
@@ -64,7 +79,7 @@ class Loss(NamedTuple):
 
 
 def losses(root: Term) -> Iterator[Loss | Refusal]:
-    for term, tail in _before_tail(root, Tail(), MOST_STEPS):
+    for term, tail in tails(root, "sub", "gather"):
         for found in (*_by_target(root, term, tail), *_by_gather(root, term, tail)):
             if isinstance(found, Refusal):
                 yield found
@@ -107,16 +122,19 @@ def _is_positive(term: Term) -> bool:
 
 
 def _fits(loss: Loss) -> bool:
-    """Whether the tail has the examples' indices, and no others."""
-    reached = axes.without(loss.root.axes + loss.tail.summed, loss.classes)
-    terms = loss.tail.terms + ([loss.labels.indices] if isinstance(loss.labels, Labels) else [])
-    inside = not any(axes.without(term.axes, loss.examples) for term in terms)
-    return bool(loss.classes) and inside and set(reached) == set(loss.examples)
+    if isinstance(loss.labels, Labels) and axes.without(loss.labels.indices.axes, loss.examples):
+        return False
+    return bool(loss.classes) and loss.tail.fits(loss.root, loss.examples, loss.classes)
 
 
-def _before_tail(term: Term, tail: Tail, steps: int) -> Iterator[tuple[Term, Tail]]:
+def tails(root: Term, *ops: str) -> Iterator[tuple[Term, Tail]]:
+    """Each way to see the root as a tail behind one of these ops."""
+    return _before_tail(root, ops, Tail(), MOST_STEPS)
+
+
+def _before_tail(term: Term, ops: tuple, tail: Tail, steps: int) -> Iterator[tuple[Term, Tail]]:
     ways: list[tuple[Term, Tail]] = []
-    if term.op in ("sub", "gather"):
+    if term.op in ops:
         yield term, tail
     elif term.op == "neg":
         ways = [(term.args[0], tail.times(-1))]
@@ -142,8 +160,8 @@ def _before_tail(term: Term, tail: Tail, steps: int) -> Iterator[tuple[Term, Tai
         inner, d = term.args
         divided = tail._replace(divisors=(*tail.divisors, d))
         ways = [(inner, tail.times(1 / d.number) if _is_plain(d) else divided)]
-    for way in ways if steps else ():
-        yield from _before_tail(*way, steps - 1)
+    for inner, longer in ways if steps else ():
+        yield from _before_tail(inner, ops, longer, steps - 1)
 
 
 def _is_plain(term: Term) -> bool:

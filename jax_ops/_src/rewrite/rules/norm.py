@@ -13,6 +13,7 @@ from jax_ops._src.rewrite import axes
 from jax_ops._src.rewrite.axes import Axes
 from jax_ops._src.rewrite.rule import Found, Refusal, Replacement, call
 from jax_ops._src.rewrite.rules.activations import Activation, activation
+from jax_ops._src.rewrite.rules.images import follows_convolution
 from jax_ops._src.rewrite.rules.normalised import Normalised, Stages, normalised
 from jax_ops._src.rewrite.term import Term, Values
 
@@ -37,14 +38,22 @@ class _Layout(NamedTuple):
 
 
 def find(root: Term) -> Found:
-    behind = activation(root)
+    yield from _find(root, activation(root), None)
+    for inner, shortcut in root.either_way("add"):
+        if all(term.covers(root) and term.dtype == root.dtype for term in (inner, shortcut)):
+            behind = activation(inner)
+            yield from _find(root, behind, shortcut) if behind.name != "linear" else ()
+
+
+def _find(root: Term, behind: Activation, shortcut: Term | None) -> Found:
+    """`shortcut` is added after the activation."""
     for found in normalised(behind.x) if behind.x.covers(root) else ():
         if isinstance(found, Refusal):
             yield found
             continue
         if not found.x.covers(root):
             continue
-        stages, residual = _split(found.stages, root)
+        stages, residual = (found.stages, shortcut) if shortcut else _split(found.stages, root)
         if found.own_stages == len(found.stages) and behind.x is root:
             continue  # There is nothing to add to it.
         layout = _layout(found, stages)
@@ -56,7 +65,25 @@ def find(root: Term) -> Found:
         elif behind.obstacle:
             yield Refusal(root.node, f"the activation stays outside: {behind.obstacle}")
         else:
-            yield _replacement(root, found, layout, stages, residual, behind)
+            options = {} if behind.name == "linear" else {"activation": behind.name}
+            more = {"alpha": behind.alpha, "add_last": shortcut and True}
+            options |= {name: value for name, value in more.items() if value}
+            for each in *_before_shift(found), found:
+                yield _replacement(root, each, layout, stages, residual, options)
+
+
+def _before_shift(found: Normalised) -> list[Normalised]:
+    """The same norm from before a bias that only moves its mean, such as a convolution's.
+
+    The gradient of that bias then takes no pass over the data.
+    """
+    if found.over is None:
+        return []
+    return [
+        found._replace(x=x, shift=shift)
+        for x, shift in found.x.either_way("add")
+        if x.covers(found.x) and set(shift.axes).isdisjoint(axes.flat(found.over))
+    ]
 
 
 def _split(stages: Stages, root: Term) -> tuple[Stages, Term | None]:
@@ -104,38 +131,43 @@ def _replacement(
     layout: _Layout,
     stages: Stages,
     residual: Term | None,
-    behind: Activation,
+    options: dict[str, Any],
 ) -> Replacement:
     channels = layout.groups + layout.within
+    # Flax rounds float32 parameters to the result's type. To widen them again takes a kernel each.
+    stages = tuple((op, term.unrounded) for op, term in stages)
     pixels: list[Axes] = [(axis,) for axis in layout.pixels]
     pixels = pixels if len(pixels) <= windows.MAX_RANK else [layout.pixels]
-    data = windows.in_layout((layout.batch,), tuple(pixels), channels, layout.last)
+    last = layout.last or follows_convolution(found.x)
+    data = windows.in_layout((layout.batch,), tuple(pixels), channels, last)
     conditioned = any(axes.without(term.axes, channels) for _, term in stages)
     given = found.statistics if found.over is None else ()
     shared = found.statistics if layout.over_batch and not given else ()
-    options: dict[str, Any] = {} if layout.over_batch else {"groups": axes.size(layout.groups)}
-    options |= {} if behind.name == "linear" else {"activation": behind.name, "alpha": behind.alpha}
+    options = options if layout.over_batch else {"groups": axes.size(layout.groups), **options}
 
     def build(values: Values, implementation: Implementation) -> list[jax.Array]:
         x = found.x.read(values, *data).astype(checks.common_dtype(found.x.dtype, root.dtype))
         each = [layout.batch, channels] if conditioned else [channels]
-        args = x, *_scale_and_bias(stages, values, each, checks.compute_dtype(x))
+        real = checks.compute_dtype(x)
+        args = x, *_scale_and_bias(stages, values, each, real)
         more: dict[str, Any] = {**options} | {
             "residual": residual and residual.read(values, *data),
             "epsilon": found.epsilon,
-            "channel_axis": -1 if layout.last else 1,
+            "channel_axis": -1 if last else 1,
             "implementation": implementation or found.implementation,
         }
         if not layout.over_batch:
             return [root.placed(group_norm(*args, **more), data)]
         statistics = [term.read(values, channels) for term in given] or None
         y, made = batch_norm(*args, statistics=statistics, **more)
+        if found.shift:
+            made = made._replace(mean=made.mean + found.shift.read(values, channels).astype(real))
         pairs = zip(shared, made, strict=False)
         return [root.placed(y, data), *(term.placed(array, [channels]) for term, array in pairs)]
 
     name = "batch_norm" if layout.over_batch else "group_norm"
     text = call(name, statistics=... if given else None, **options, residual=residual and ...)
-    terms = found.x, *(term for _, term in stages), *given, *([residual] if residual else [])
+    terms = found.x, *(term for _, term in stages), *given, residual, found.shift
     return Replacement(
-        found.subject, text, [t.node for t in terms], build, [t.node for t in shared]
+        found.subject, text, [t.node for t in terms if t], build, [t.node for t in shared]
     )

@@ -37,6 +37,7 @@ class Normalised(NamedTuple):
       stages: What follows, in order.
       own_stages: If the program calls this library's norm, how many of them that call has.
       implementation: That call's.
+      shift: What the program adds to `x` first, if that is the same along `over`.
     """
 
     subject: Node
@@ -47,6 +48,7 @@ class Normalised(NamedTuple):
     stages: Stages
     own_stages: int | None = None
     implementation: Implementation = None
+    shift: Term | None = None
 
 
 def normalised(term: Term, stages: Stages = ()) -> Iterator[Normalised | Refusal]:

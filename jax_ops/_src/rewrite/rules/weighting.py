@@ -7,18 +7,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ops._src.core import checks
 from jax_ops._src.rewrite import axes
 from jax_ops._src.rewrite.axes import Layout
-from jax_ops._src.rewrite.rules.losses import Loss
-from jax_ops._src.rewrite.term import Values
+from jax_ops._src.rewrite.graph import Node
+from jax_ops._src.rewrite.rules.losses import Tail
+from jax_ops._src.rewrite.term import Term, Values
 
 
 class Weighting:
     """Both methods give the root's array, for examples in the layout `examples`."""
 
-    def __init__(self, loss: Loss, examples: Layout, values: Values) -> None:
-        self.loss, self.examples, tail = loss, examples, loss.tail
-        self.dtype = jnp.dtype("float64" if loss.subject.aval.dtype == "float64" else "float32")
+    def __init__(
+        self, root: Term, subject: Node, tail: Tail, examples: Layout, values: Values
+    ) -> None:
+        self.root, self.summed, self.examples = root, tail.summed, examples
+        self.dtype = checks.compute_dtype(subject.aval)
         self.masks = [term.read(values, *examples) == side for term, side in tail.masks]
         self.scale: Any = tail.number
         self.factors = []
@@ -36,10 +40,10 @@ class Weighting:
         return math.prod(self.factors, start=each)
 
     def _summed(self, each: jax.Array) -> jax.Array:
-        order, summed = axes.flat(*self.examples), axes.flat(self.loss.tail.summed)
+        order, summed = axes.flat(*self.examples), axes.flat(self.summed)
         each = each.reshape([axis.size for axis in order])
         total = each.sum([place for place, axis in enumerate(order) if axis in summed])
-        return self.loss.root.placed(total, [axes.without(order, summed)])
+        return self.root.placed(total, [axes.without(order, summed)])
 
     def outside(self, each: jax.Array) -> jax.Array:
         """From each example's loss."""
@@ -56,10 +60,10 @@ class Weighting:
         weights = self._weighted(weights) if self.masks or self.factors else None
         if counted is not None:
             weights = jnp.where(counted, self.dtype.type(1) if weights is None else weights, 0)
-        if self.loss.root.axes:
+        if self.root.axes:
             result = self._summed(op(weights=weights, scale=scale, reduction="none"))
         else:
-            result = self.loss.root.placed(op(weights=weights, scale=scale, reduction="sum"), [])
+            result = self.root.placed(op(weights=weights, scale=scale, reduction="sum"), [])
         if spoilt is None:
             return result
         # Added, since a selection would hide from XLA that the loss's cotangent is 1.

@@ -9,6 +9,7 @@ import jax_ops
 from jax_ops import hinge
 from tests.helpers import assert_close, assert_equal, normal
 from tests.hinge.data import trees
+from tests.oracles import hinge as oracle
 from tests.oracles.hinge import dead_leaves, walk
 
 each_kind = pytest.mark.parametrize("kind", ["tree", "fern"])
@@ -130,6 +131,33 @@ def test_margin_map(kind):
     np.testing.assert_array_equal(slopes, -counts)
 
 
+@each_kind
+def test_path_map(kind):
+    x, (thresholds, ordinals, _) = normal(0, (6, 5, 4), "bfloat16"), trees(1, (2,), 3, 4, kind=kind)
+    x[0, 0, ordinals[0, 2]], x[1, 1] = np.nan, np.nan
+    if kind == "tree":
+        ordinals[1, 1] = 4
+    margins, nodes = np.empty((6, 5, 2, 3), np.float32), np.empty((6, 5, 2, 3), np.int32)
+    for n, i, o in np.ndindex(6, 5, 2):
+        path = oracle.path(x[n, i], thresholds[o], ordinals[o], kind, np.float32)
+        margins[n, i, o], nodes[n, i, o] = path
+
+    def mapped(x, thresholds=thresholds, **options):
+        return hinge.path_map(x, thresholds, ordinals, kind=kind, **options)
+
+    assert_equal(mapped(x), (margins, nodes))
+    assert_equal(jax.vmap(mapped)(x[:, 0]), (margins[:, 0], nodes[:, 0]))
+    assert_equal(mapped(x[:0]), (margins[:0], nodes[:0]))
+    planar = mapped(np.moveaxis(x, 2, 1), channel_axis=1)
+    assert_equal(planar, (np.moveaxis(margins, 2, 1), np.moveaxis(nodes, 2, 1)))
+
+    d_x, d_thresholds = jax.grad(lambda *a: mapped(*a)[0].sum(), (0, 1))(x, thresholds)
+    visits = (nodes[..., None] == np.arange(ordinals.shape[1])).sum(3)
+    np.testing.assert_array_equal(d_thresholds, -visits.sum((0, 1)))
+    tests = ordinals[..., None] == np.arange(4)
+    assert_equal(d_x, np.einsum("niok,okc->nic", visits, tests).astype(x.dtype))
+
+
 def test_median_thresholds_balance_a_tree():
     x, (_, ordinals, _) = normal(0, (16, 5, 8)), trees(1, (20,), 4, 5)
     thresholds = hinge.median_thresholds(x, ordinals, channel_axis=1)
@@ -160,6 +188,8 @@ SHALLOW = {
     "conv": lambda *a, **o: jax_ops.hinge_conv(X[..., None], *(p[:, None] for p in a), 2, **o),
     "leaf_map": lambda *a, **o: hinge.leaf_map(X, *a[:2], **o),
     "margin_map": lambda *a, **o: hinge.margin_map(X, *a[:2], **o),
+    "path_map": lambda *a, **o: hinge.path_map(X, *a[:2], **o),
+    "greedy_splits": lambda *a, **_: hinge.greedy_splits(KEY, X, X[:, 0], len(a[0]), 1),
     "reachability": lambda *a, **o: hinge.reachability(X, *a[:2], **o),
     "median_thresholds": lambda *a, **o: hinge.median_thresholds(X, a[1], **o),
     "fix_thresholds": lambda *a, **_: hinge.fix_thresholds(*a[:2]),

@@ -23,6 +23,45 @@ def walk(features, thresholds, ordinals, kind, real):
     return leaf, *best
 
 
+def path(features, thresholds, ordinals, kind, real):
+    """The margins and the nodes from the root down, or NaN and -1 if the path is bad."""
+    depth = len(thresholds) if kind == "fern" else int(math.log2(len(thresholds) + 1))
+    if walk(features, thresholds, ordinals, kind, real) is None:
+        return [math.nan] * depth, [-1] * depth
+    margins, nodes = [], [0]
+    for _ in range(depth):
+        node = nodes[-1]
+        margins.append(real(features[ordinals[node]]) - real(thresholds[node]))
+        nodes.append(node + 1 if kind == "fern" else 2 * node + 1 + int(margins[-1] > 0))
+    return margins, nodes[:-1]
+
+
+def gains(values, labels):
+    """For each threshold halfway between two values, how far the total impurity falls."""
+    if np.issubdtype(labels.dtype, np.integer):  # Gini impurity is the variance of one-hot labels.
+        targets = (labels[:, None] == np.unique(labels)).astype(np.float64)
+    else:
+        targets = np.float64(labels)[:, None] - np.float64(labels[0])
+
+    def impurity(side):
+        return np.square(side - side.mean(0)).sum()
+
+    levels = np.unique(np.float64(values))
+    return {
+        cut: impurity(targets) - impurity(targets[values <= cut]) - impurity(targets[values > cut])
+        for cut in levels[:-1] / 2 + levels[1:] / 2
+    }
+
+
+def examples_at_nodes(x, thresholds, ordinals):
+    """For each node of one tree, the indices of the rows that reach it."""
+    reached = [np.arange(len(x))]
+    for node in range(len(thresholds) // 2):
+        right = x[reached[node], ordinals[node]] > thresholds[node]
+        reached += [reached[node][~right], reached[node][right]]
+    return reached
+
+
 def dead_leaves(thresholds, ordinals):
     """How many leaves of these trees no feature vector reaches."""
     thresholds, ordinals = np.asarray(thresholds, np.float64), np.asarray(ordinals)
@@ -54,11 +93,11 @@ class _Sums:
     def add(self, output, tree, sources):
         """`sources` holds each feature's index in x, or None in the padding."""
         features = [0.0 if source is None else self.x[source] for source in sources]
-        path = walk(features, self.thresholds[tree], self.ordinals[tree], self.kind, self.real)
-        if path is None:
+        found = walk(features, self.thresholds[tree], self.ordinals[tree], self.kind, self.real)
+        if found is None:
             self.y[output] = np.nan
             return
-        leaf, node, margin = path
+        leaf, node, margin = found
         d_x, d_thresholds, d_weights = self.gradients
         with np.errstate(invalid="ignore"):
             self.y[output] += self.weights[tree][leaf] * abs(margin)

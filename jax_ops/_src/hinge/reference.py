@@ -32,7 +32,7 @@ class Path(NamedTuple):
     sound: jax.Array  # No margin on the path is NaN.
 
 
-def take(array: jax.Array, index: jax.Array) -> jax.Array:
+def take(array: jax.Array, index: jax.Array | tuple[jax.Array | slice, ...]) -> jax.Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

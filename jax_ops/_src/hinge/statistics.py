@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks
 from jax_ops._src.hinge import reference
-from jax_ops._src.hinge.trees import Tree, check_features, check_nodes
+from jax_ops._src.hinge.trees import Tree, as_rows, between, check_features, check_nodes
 
 
 def leaf_map(
@@ -61,22 +61,62 @@ def margin_map(
     """
     x, last = check_features(x, channel_axis)
     thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O",))
-    return _margin_map(x, thresholds, ordinals, tree, last)
+    return _margin_map(x, thresholds, ordinals, tree, last, False)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _margin_map(
-    x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, tree: Tree, last: bool
+def path_map(
+    x: ArrayLike,
+    thresholds: ArrayLike,
+    ordinals: ArrayLike,
+    *,
+    kind: str = "tree",
+    channel_axis: int = -1,
 ) -> tuple[jax.Array, jax.Array]:
+    """The margin and the node at each level of each path, for the arguments of `hinge_forest`.
+
+    Returns:
+      The margins, with their signs and in at least float32, and the int32 nodes. Both have the
+      shape of `leaf_map` and a last axis for the levels, from the root down. A path with a NaN
+      margin or a bad ordinal gives NaN and -1 at every level. The margins are differentiable.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_ops
+      >>> x, thresholds = jnp.array([3.0, 0.5]), jnp.array([[1.0, 0.0, 1.0]])
+      >>> margins, nodes = jax_ops.hinge.path_map(x, thresholds, jnp.array([[0, 1, 1]]))
+      >>> margins.tolist(), nodes.tolist()
+      ([[2.0, -0.5]], [[0, 2]])
+    """
+    x, last = check_features(x, channel_axis)
+    thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O",))
+    return _margin_map(x, thresholds, ordinals, tree, last, True)
+
+
+def _visited(tree: Tree, leaf: jax.Array) -> list[jax.Array]:
+    """The nodes on the way to a leaf, from the root down."""
+    nodes = [jnp.zeros_like(leaf)]
+    for level in range(tree.depth - 1):
+        nodes.append(nodes[-1] + 1 if tree.fern else 2 * nodes[-1] + 1 + (leaf >> level & 1))
+    return nodes
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _margin_map(
+    x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, tree: Tree, last: bool, whole: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The margins and nodes of the `whole` path, or else the least margin and its node."""
     real = checks.compute_dtype(x, thresholds)
     nodes = reference.disarm(thresholds.astype(real), ordinals, x.shape[-1 if last else 1])
 
     def hinges(features: jax.Array) -> tuple[jax.Array, jax.Array]:
         margin = reference.margins(features, 0, *nodes)
         path = reference.walk(tree, margin)
-        return checks.nan_where(~path.sound, margin(path.node)), jnp.where(
-            path.sound, path.node, -1
-        )
+
+        def at(node: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return checks.nan_where(~path.sound, margin(node)), jnp.where(path.sound, node, -1)
+
+        if whole:
+            return jax.vmap(at, 1, 1)(jnp.stack(_visited(tree, path.leaf), 1))
+        return at(path.node)
 
     return reference.over_pixels(hinges, x.astype(real), last)
 
@@ -93,10 +133,9 @@ def _leaf_map(
 
     def leaves(features: jax.Array) -> jax.Array:
         path = reference.walk(tree, reference.margins(features, 0, *nodes))
-        reached, node = path.sound, jnp.zeros_like(path.leaf)
-        for level in range(tree.depth):
+        reached = path.sound
+        for node in _visited(tree, path.leaf):
             reached &= reference.take(sound.ravel(), first + node)
-            node = node + 1 if tree.fern else 2 * node + 1 + (path.leaf >> level & 1)
         return jnp.where(reached, path.leaf, -1)
 
     return reference.over_pixels(leaves, x.astype(real), last)
@@ -118,7 +157,7 @@ def reachability(
     """
     x, _ = check_features(x, channel_axis)
     thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O",))
-    leaves = _leaf_map(_rows(x, channel_axis), thresholds, ordinals, tree, True)
+    leaves = _leaf_map(as_rows(x, channel_axis), thresholds, ordinals, tree, True)
     counts = jnp.zeros((len(thresholds), tree.leaves), jnp.int32)
     trees = jnp.arange(len(thresholds), dtype=jnp.int32)[None]
     return counts.at[trees, jnp.maximum(leaves, 0)].add((leaves >= 0).astype(jnp.int32))
@@ -147,13 +186,7 @@ def median_thresholds(
     if ordinals.ndim != 2:
         raise ValueError(f"ordinals must have shape (O, nodes), got {ordinals.shape}")
     tree = Tree.of_nodes(kind, "ordinals", ordinals.shape[1])
-    return _medians(_rows(x, channel_axis), ordinals, tree)
-
-
-def _rows(x: jax.Array, channel_axis: int) -> jax.Array:
-    rows = jnp.moveaxis(x, channel_axis, -1).reshape(-1, x.shape[channel_axis])
-    checks.size("the number of examples in x", rows.shape[0])
-    return rows
+    return _medians(as_rows(x, channel_axis), ordinals, tree)
 
 
 def _starts(keys: jax.Array, count: int) -> jax.Array:
@@ -189,10 +222,7 @@ def _medians(rows: jax.Array, ordinals: jax.Array, tree: Tree) -> jax.Array:
             start, count = edges[:-1], jnp.diff(edges)
             middles = (start + (count - 1) // 2, start + count // 2)
             low, high = (ordered[jnp.where(count > 0, index, 0)] for index in middles)
-            middle = low / 2 + high / 2
-            # Between neighbouring floats the middle may round up, which would send both left.
-            median = jnp.where((low <= middle) & (middle < high), middle, low)
-            levels.append(jnp.where(count > 0, median, empty[first : first + width]))
+            levels.append(jnp.where(count > 0, between(low, high), empty[first : first + width]))
             if not tree.fern:
                 place = 2 * place + (values > levels[-1][place]).astype(jnp.int32)
         return jnp.concatenate(levels)

@@ -1,8 +1,9 @@
-"""The shape of a tree or fern, and the checks of the arrays that describe one."""
+"""The shape of a tree or fern, and what the functions of its arrays and its input share."""
 
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks
@@ -65,3 +66,17 @@ def check_features(x: ArrayLike, channel_axis: int) -> tuple[jax.Array, bool]:
         raise ValueError(f"x must have shape {needed}, got {x.shape}")
     checks.integer("the number of channels of x", x.shape[channel_axis], 1)
     return x, last
+
+
+def as_rows(x: jax.Array, channel_axis: int) -> jax.Array:
+    """The input of a forest as `(examples, C)`. Each pixel is an example."""
+    rows = jnp.moveaxis(x, channel_axis, -1).reshape(-1, x.shape[channel_axis])
+    checks.size("the number of examples in x", rows.shape[0])
+    return rows
+
+
+def between(low: jax.Array, high: jax.Array) -> jax.Array:
+    """A threshold that sends `low` left and, if it is larger, `high` right."""
+    middle = low / 2 + high / 2
+    # Between neighbouring floats the middle may round up, which would send both left.
+    return jnp.where((low <= middle) & (middle < high), middle, low)

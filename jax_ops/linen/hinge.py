@@ -11,7 +11,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._src.core import checks, layers
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.windows import Padding, Sizes
-from jax_ops._src.hinge.parameters import Shapes, lecun_normal, standard_normal, uniform_thresholds
+from jax_ops._src.hinge.parameters import (
+    Shapes,
+    layer_medians,
+    layer_splits,
+    lecun_normal,
+    standard_normal,
+    uniform_thresholds,
+)
 from jax_ops.hinge import hinge_conv, hinge_forest
 
 
@@ -86,6 +93,38 @@ class HingeForest(_HingeLayer):
         mix = None if self.mix_features is None else (self.mix_features, self.mix_init)
         arrays, options = self._arguments(x, self.features, self.depth, mix=mix)
         return hinge_forest(*arrays, **options)
+
+    def init_medians(self, x: ArrayLike) -> None:
+        """Sets `thresholds` to `jax_ops.hinge.median_thresholds` of the inputs `x`.
+
+        Call it as `layer.init(key, x, method="init_medians")`, or in a parent module under
+        `if self.is_initializing()`.
+        """
+        x, thresholds = self._start(x)
+        ordinals: jax.Array = self.get_variable("constants", "ordinals")
+        self.put_variable("params", "thresholds", layer_medians(x, thresholds, ordinals, self.kind))
+
+    def init_greedy(self, x: ArrayLike, labels: ArrayLike) -> None:
+        """Sets `thresholds` and `ordinals` to `jax_ops.hinge.greedy_splits`. Trees only.
+
+        It is called as `init_medians` is, and takes its key from the stream `"params"`.
+
+        Args:
+          x: Inputs of the layer.
+          labels: Integer classes or floating targets, in the shape of `x` without its last axis.
+        """
+        x, thresholds = self._start(x)
+        key = self.make_rng("params")
+        thresholds, ordinals = layer_splits(key, x, labels, thresholds, self.kind)
+        self.put_variable("params", "thresholds", thresholds)
+        self.put_variable("constants", "ordinals", ordinals)
+
+    def _start(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """The input as the trees see it, and their thresholds."""
+        x = checks.array("x", x)
+        # Only a call makes the variables, and one without examples costs nothing.
+        dtype = self(jnp.zeros((0, layers.features_of(x)), x.dtype)).dtype
+        return x.astype(dtype), self.get_variable("params", "thresholds")
 
 
 class HingeConv(_HingeLayer):

@@ -11,7 +11,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._src.core import checks, layers
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.windows import Padding, Sizes
-from jax_ops._src.hinge.parameters import Shapes, lecun_normal, standard_normal, uniform_thresholds
+from jax_ops._src.hinge.parameters import (
+    Shapes,
+    layer_medians,
+    layer_splits,
+    lecun_normal,
+    standard_normal,
+    uniform_thresholds,
+)
 from jax_ops.hinge import hinge_conv, hinge_forest
 
 
@@ -147,6 +154,23 @@ class HingeForest(_HingeLayer):
         mixing: dict[str, Any] = {} if self.mix_features is None else {"mix": self.mix[...]}
         arrays, options = self._arguments(x, *mixing.values())
         return hinge_forest(*arrays, **options | mixing)
+
+    def init_medians(self, x: ArrayLike) -> None:
+        """Sets `thresholds` to `jax_ops.hinge.median_thresholds` of the inputs `x`."""
+        (x, thresholds, ordinals, _), _ = self._arguments(x)
+        self.thresholds[...] = layer_medians(x, thresholds, ordinals, self.kind)
+
+    def init_greedy(self, x: ArrayLike, labels: ArrayLike, *, rngs: nnx.Rngs) -> None:
+        """Sets `thresholds` and `ordinals` to `jax_ops.hinge.greedy_splits`. Trees only.
+
+        Args:
+          x: Inputs of the layer.
+          labels: Integer classes or floating targets, in the shape of `x` without its last axis.
+          rngs: The source of the random key.
+        """
+        (x, thresholds, _, _), _ = self._arguments(x)
+        grown = layer_splits(rngs.params(), x, labels, thresholds, self.kind)
+        self.thresholds[...], self.ordinals[...] = grown
 
 
 @layers.shows_signature

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from flax import nnx
 
 import jax_ops
@@ -121,6 +122,68 @@ def test_nnx_trains_parameters_and_saves_ordinals():
     assert_equal(other(X), layer(X))
     with pytest.raises(ValueError, match="x must have 4 features"):
         layer(X[..., :2])
+
+
+LABELS = np.int32(X[..., 2] > 0.3)
+
+
+@pytest.fixture(params=["nnx", "linen"])
+def start(request):
+    """Gives the entries of a forest as they are drawn, and after a method that starts it."""
+
+    def with_nnx(method, *data, **options):
+        layer = jax_ops.nnx.HingeForest(4, 8, 2, **options, rngs=nnx.Rngs(0))
+        drawn = nnx.to_pure_dict(nnx.state(layer))
+        getattr(layer, method)(*data, **({"rngs": nnx.Rngs(1)} if method == "init_greedy" else {}))
+        return drawn, nnx.to_pure_dict(nnx.state(layer))
+
+    def with_linen(method, *data, **options):
+        layer, key = jax_ops.linen.HingeForest(8, 2, **options), jax.random.key(0)
+        both = layer.init(key, X), layer.init(key, *data, method=method)
+        return [variables["params"] | variables["constants"] for variables in both]
+
+    return with_nnx if request.param == "nnx" else with_linen
+
+
+def test_init_medians(start):
+    drawn, started = start("init_medians", X, kind="fern", param_dtype=jnp.bfloat16, mix_features=1)
+    medians = np.median(X, (0, 1, 2))[drawn["ordinals"]].astype(jnp.bfloat16)
+    assert_equal(started, drawn | {"thresholds": medians})
+
+
+def test_init_greedy(start):
+    drawn, started = start("init_greedy", X, LABELS)
+    assert jax.tree.map(jax.typeof, started) == jax.tree.map(jax.typeof, drawn)
+    assert_equal(started["weights"], drawn["weights"])
+    roots = started["thresholds"][:, 0][started["ordinals"][:, 0] == 2]
+    assert len(roots) and all(((X[..., 2] > root) == LABELS).all() for root in roots)
+
+
+def test_thresholds_from_data_fit_the_parameters_dtype(start):
+    _, started = start("init_greedy", 1e5 * X, LABELS, param_dtype=jnp.float16)
+    assert started["thresholds"].dtype == "float16" and np.isfinite(started["thresholds"]).all()
+
+
+def test_init_greedy_errors(start):
+    with pytest.raises(ValueError, match=r"^kind must be 'tree' for init_greedy, got 'fern'"):
+        start("init_greedy", X, LABELS, kind="fern")
+    with pytest.raises(ValueError, match=r"^labels must have the shape of x"):
+        start("init_greedy", X, LABELS[0])
+
+
+def test_a_linen_parent_starts_its_forest_from_the_forests_input():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            forest = jax_ops.linen.HingeForest(3, 1, name="forest")
+            if self.is_initializing():
+                forest.init_medians(x + 10)
+            return forest(x + 10)
+
+    y, variables = jax.jit(Model().init_with_output)(jax.random.key(0), X)
+    medians = np.median(X + 10, (0, 1, 2))[variables["constants"]["forest"]["ordinals"]]
+    assert_close(variables["params"]["forest"]["thresholds"], medians)
+    assert_close(Model().apply(variables, X), y)
 
 
 def test_linen_keeps_ordinals_in_constants():

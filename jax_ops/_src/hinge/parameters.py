@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._src.core import checks, layers, windows
+from jax_ops._src.core import checks, layers, sharding, windows
 from jax_ops._src.core.op import Arrays
+from jax_ops._src.hinge.greedy import greedy_splits
+from jax_ops._src.hinge.statistics import median_thresholds
 from jax_ops._src.hinge.trees import Tree, check_nodes
 
 
@@ -83,6 +85,27 @@ class Shapes:
         return (
             drawn if self.fern or initializer is not uniform_thresholds else _fix(drawn, ordinals)
         )
+
+
+def layer_medians(x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, kind: str) -> jax.Array:
+    """What takes the place of a layer's `thresholds` in `init_medians`."""
+    return _stored_like(median_thresholds(x, ordinals, kind=kind), thresholds)
+
+
+def layer_splits(
+    key: jax.Array, x: jax.Array, labels: ArrayLike, thresholds: jax.Array, kind: str
+) -> tuple[jax.Array, jax.Array]:
+    """What takes the place of a layer's `thresholds` and ordinals in `init_greedy`."""
+    tree = Tree.of_nodes(kind, "thresholds", thresholds.shape[-1])
+    if tree.fern:
+        raise ValueError(f"kind must be 'tree' for init_greedy, got {kind!r}. Use init_medians")
+    grown, ordinals = greedy_splits(key, x, labels, len(thresholds), tree.depth)
+    return _stored_like(grown, thresholds), ordinals
+
+
+def _stored_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    largest = min(float(jnp.finfo(array.dtype).max) for array in (new, old))
+    return sharding.like(new.clip(-largest, largest).astype(old.dtype), old)
 
 
 def init(

@@ -27,6 +27,14 @@ def test_digits():
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 96
 
 
+def test_letter(tmp_path):
+    sizes = "--epochs", "4", "--trees", "20", "--depth", "4"
+    output = run("letter", *sizes, "--output", str(tmp_path / "errors.png"))
+    forest, hinges = map(float, re.findall(r"test error ([\d.]+)%", output))
+    assert forest < 7 and hinges < 40  # A guess is wrong 96% of the time.
+    assert io.imread(tmp_path / "errors.png").shape[:2] == (400, 700)
+
+
 @pytest.mark.slow
 def test_language_model():
     output = run("language_model", "--steps", "30")

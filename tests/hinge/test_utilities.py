@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jax_ops
 from jax_ops import hinge
@@ -179,6 +181,22 @@ def test_median_thresholds_at_the_edges():
     neighbours, root = np.float32([[1 + 2**-23], [1 + 2**-22]]), ordinals[:1, :1]
     thresholds = hinge.median_thresholds(neighbours, root)
     assert hinge.reachability(neighbours, thresholds, root).tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize(
+    "name", ["path_map", "margin_map", "leaf_map", "reachability", "median_thresholds"]
+)
+@pytest.mark.costly
+def test_on_an_explicit_mesh(name):
+    x, (thresholds, ordinals, _) = normal(0, (4, 3, 2)), trees(1, (3,), 2, 2)
+    nodes = (ordinals,) if name == "median_thresholds" else (thresholds, ordinals)
+    axes = (AxisType.Explicit,) * 2
+    mesh = jax.make_mesh((2, 2), ("rows", "channels"), axes, devices=jax.devices("cpu"))
+    sharded = jax.device_put(x, NamedSharding(mesh, P("rows", None, "channels")))
+    got = getattr(hinge, name)(sharded, *nodes)
+    assert_equal(got, getattr(hinge, name)(x, *nodes))
+    for array in jax.tree.leaves(got):
+        assert jax.typeof(array).sharding.spec[0] == ("rows" if name.endswith("map") else None)
 
 
 X, ONE = normal(0, (3, 2)), np.ones((3, 1), "float32")

@@ -6,7 +6,6 @@ then score the split behind every example. Nothing has an axis for the classes, 
 known while tracing.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from jax_ops._src.core.op import Arrays
 from jax_ops._src.hinge import counting
 from jax_ops._src.hinge.counting import Counter, positions
 from jax_ops._src.hinge.reference import take
-from jax_ops._src.hinge.trees import Tree, as_rows, between, check_features
+from jax_ops._src.hinge.trees import Tree, as_rows, between, check_features, compiled
 
 AT_ONCE = 2**24  # How many splits an accelerator scores at a time, if one feature has no more.
 
@@ -70,10 +69,8 @@ def greedy_splits(
     checks.size("the number of examples in x", labels.size, most=2**30 - 1)
     tree = Tree.of_depth("tree", depth)
     keys = _split(key, checks.integer("out_features", out_features, 0))
-    # Every split depends on all the examples, so each device needs them.
-    x, labels = (sharding.like(lax.stop_gradient(array), None) for array in (x, labels))
     with jax.disable_jit(False):  # In Python, a loop over the examples would take hours.
-        return _forests(keys, as_rows(x, channel_axis), labels.ravel(), tree)
+        return _forests(lax.stop_gradient(x), lax.stop_gradient(labels), keys, tree, last)
 
 
 def _check_labels(labels: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -126,17 +123,15 @@ class Runs(NamedTuple):
 Score = Callable[[jax.Array], jax.Array]  # From an order of the examples, at least 0 for each cut.
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _forests(keys: jax.Array, rows: jax.Array, labels: jax.Array, tree: Tree) -> Arrays:
-    arrays = sharding.vary_like((keys, rows, labels), (keys, rows, labels))
+@compiled(arrays=3, per_example=False)
+def _forests(
+    x: jax.Array, labels: jax.Array, keys: jax.Array, tree: Tree, last: bool
+) -> tuple[jax.Array, jax.Array]:
+    arrays = keys, as_rows(x, last), labels.ravel()
     # A `vmap` grows one forest after another, since each is sized to fill the device. That also
     # keeps `checkify` out, which fails on any batched scatter.
     grow = jax.custom_batching.sequential_vmap(functools.partial(_forest, tree=tree))
-    own = sharding.of(rows) or sharding.of(labels)
-    with (
-        jax.sharding.use_abstract_mesh(own.mesh.abstract_mesh) if own else contextlib.nullcontext()
-    ):
-        return grow(*arrays)
+    return grow(*sharding.vary_like(arrays, arrays))
 
 
 def _forest(keys: jax.Array, rows: jax.Array, labels: jax.Array, tree: Tree) -> Arrays:

@@ -1,7 +1,5 @@
 """Where the examples of a data set go in a forest, and thresholds that spread them evenly."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks
 from jax_ops._src.hinge import reference
-from jax_ops._src.hinge.trees import Tree, as_rows, between, check_features, check_nodes
+from jax_ops._src.hinge.trees import Tree, as_rows, between, check_features, check_nodes, compiled
 
 
 def leaf_map(
@@ -99,7 +97,7 @@ def _visited(tree: Tree, leaf: jax.Array) -> list[jax.Array]:
     return nodes
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@compiled(arrays=3, per_example=True)
 def _margin_map(
     x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, tree: Tree, last: bool, whole: bool
 ) -> tuple[jax.Array, jax.Array]:
@@ -121,7 +119,7 @@ def _margin_map(
     return reference.over_pixels(hinges, x.astype(real), last)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@compiled(arrays=3, per_example=True)
 def _leaf_map(
     x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, tree: Tree, last: bool
 ) -> jax.Array:
@@ -155,9 +153,16 @@ def reachability(
       int32 counts of shape `(O, 2**depth)`. Each pixel is an example. A path with a NaN margin or
       a bad ordinal is not counted.
     """
-    x, _ = check_features(x, channel_axis)
+    x, last = check_features(x, channel_axis)
     thresholds, ordinals, tree = check_nodes(thresholds, ordinals, kind, ("O",))
-    leaves = _leaf_map(as_rows(x, channel_axis), thresholds, ordinals, tree, True)
+    return _reachability(x, thresholds, ordinals, tree, last)
+
+
+@compiled(arrays=3, per_example=False)
+def _reachability(
+    x: jax.Array, thresholds: jax.Array, ordinals: jax.Array, tree: Tree, last: bool
+) -> jax.Array:
+    leaves = _leaf_map(as_rows(x, last), thresholds, ordinals, tree, True)
     counts = jnp.zeros((len(thresholds), tree.leaves), jnp.int32)
     trees = jnp.arange(len(thresholds), dtype=jnp.int32)[None]
     return counts.at[trees, jnp.maximum(leaves, 0)].add((leaves >= 0).astype(jnp.int32))
@@ -181,12 +186,12 @@ def median_thresholds(
       >>> print(jax_ops.hinge.median_thresholds(x, jnp.zeros((1, 3), int)))
       [[2.5 1.5 3.5]]
     """
-    x, _ = check_features(x, channel_axis)
+    x, last = check_features(x, channel_axis)
     ordinals = checks.indices("ordinals", ordinals)
     if ordinals.ndim != 2:
         raise ValueError(f"ordinals must have shape (O, nodes), got {ordinals.shape}")
     tree = Tree.of_nodes(kind, "ordinals", ordinals.shape[1])
-    return _medians(as_rows(x, channel_axis), ordinals, tree)
+    return _medians(x, ordinals, tree, last)
 
 
 def _starts(keys: jax.Array, count: int) -> jax.Array:
@@ -197,9 +202,9 @@ def _starts(keys: jax.Array, count: int) -> jax.Array:
     return jnp.sum(keys[None] < wanted[:, None], 1, jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _medians(rows: jax.Array, ordinals: jax.Array, tree: Tree) -> jax.Array:
-    real = checks.compute_dtype(rows)
+@compiled(arrays=2, per_example=False)
+def _medians(x: jax.Array, ordinals: jax.Array, tree: Tree, last: bool) -> jax.Array:
+    rows, real = as_rows(x, last), checks.compute_dtype(x)
     empty, ordinals = reference.disarm(jnp.zeros(ordinals.shape, real), ordinals, rows.shape[1])
     if rows.size == 0:
         return empty

@@ -1,14 +1,20 @@
 """The shape of a tree or fern, and what the functions of its arrays and its input share."""
 
 import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_ops._src.core import checks
+from jax_ops._src.core import checks, sharding
 
 MAX_DEPTH = 24
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +74,37 @@ def check_features(x: ArrayLike, channel_axis: int) -> tuple[jax.Array, bool]:
     return x, last
 
 
-def as_rows(x: jax.Array, channel_axis: int) -> jax.Array:
+def compiled(arrays: int, per_example: bool) -> Callable[[Function], Function]:
+    """`jit` for a function of so many arrays, the first of them `x`, and then static arguments.
+
+    On an explicit mesh XLA shards the function, since JAX has no rule for its gathers. Results
+    `per_example` are sharded along the batch as `x` is, and others are replicated.
+    """
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def run(*args: Any) -> Any:
+            x, found = args[0], next(filter(None, map(sharding.of, args[:arrays])), None)
+            if found is None:
+                return function(*args)
+            batch = tuple(jax.typeof(x).sharding.spec)[:1] if per_example and x.ndim > 1 else ()
+            with jax.sharding.use_abstract_mesh(found.mesh.abstract_mesh):
+                return jax.sharding.auto_axes(
+                    lambda *operands: function(*operands, *args[arrays:]),
+                    axes=found.mesh.explicit_axes,
+                    out_sharding=found.update(spec=PartitionSpec(*batch)),
+                )(*args[:arrays])
+
+        static = range(arrays, len(inspect.signature(function).parameters))
+        return cast(Function, jax.jit(run, static_argnums=static))
+
+    return decorate
+
+
+def as_rows(x: jax.Array, last: bool) -> jax.Array:
     """The input of a forest as `(examples, C)`. Each pixel is an example."""
-    rows = jnp.moveaxis(x, channel_axis, -1).reshape(-1, x.shape[channel_axis])
+    x = x if last else jnp.moveaxis(x, 1, -1)
+    rows = x.reshape(-1, x.shape[-1])
     checks.size("the number of examples in x", rows.shape[0])
     return rows
 

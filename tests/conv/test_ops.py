@@ -67,6 +67,15 @@ def test_against_the_oracle(implementation, name, geometry, groups, axis, dtype,
         check(name, implementation, x, kernel, axis, groups=groups, **options)
 
 
+@each_op
+def test_padding_in_front_that_is_as_long_as_the_window(implementation, name):
+    """On a CPU, the gradient of `lax` reads past the end of its array."""
+    window = {"stride": (1, 1), "dilation": (1, 1), "padding": ((2, 0), (1, 1))}
+    options = window if name == "conv" else window | {"output_padding": (0, 0)}
+    x, kernel = normal(0, (2, 8, 12, 3)), normal(1, (2, 2, 3, 3))
+    check(name, implementation, x, kernel, groups=1, **options)
+
+
 @pytest.mark.parametrize(("size", "low"), [(2, 0), (1, 4)])
 def test_output_padding_past_the_last_window(implementation, size, low):
     window = {"stride": (1,), "dilation": (5,), "padding": ((low, 0),), "output_padding": (4,)}

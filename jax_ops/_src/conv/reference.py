@@ -56,13 +56,20 @@ def on_lax(
     first = 1 if last else 2
     data = (0, rank + 1 if last else 1, *range(first, first + rank))
     weights = (rank + 1, rank, *range(rank)) if last else tuple(range(rank + 2))
+    # Low padding as long as the window is negative padding in the gradient. On a CPU, XLA then
+    # reads past the end of the array, so the excess is added apart.
+    lows, highs = zip(*window.padding, strict=True)
+    excess = [
+        jax.core.max_dim(low - span + 1, 0) for low, span in zip(lows, window.span, strict=True)
+    ]
+    edges = [(n, 0) for n in excess] if any(n != 0 for n in excess) else None
 
     def correlate(image: jax.Array) -> jax.Array:
         return lax.conv_general_dilated(
-            image,
+            windows.pad(image, edges, last),
             kernel,
             window.stride,
-            window.padding,
+            [(low - n, high) for low, n, high in zip(lows, excess, highs, strict=True)],
             rhs_dilation=window.dilation,
             dimension_numbers=lax.ConvDimensionNumbers(data, weights, data),
             feature_group_count=groups,

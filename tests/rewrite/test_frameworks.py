@@ -177,6 +177,22 @@ def test_nnx_modules_are_updated():
         jax_ops.accelerate(loss)(block, x, power=2)
 
 
+def test_an_nnx_module_of_an_outer_trace_may_be_read():
+    def loss(student, teacher, x):
+        return jnp.sum((student(x) - 2 * teacher(x)) ** 2)
+
+    student, teacher = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in range(2))
+    functions = jax_ops.nnx.accelerate(loss), loss
+    assert_alike(*(nnx.grad(lambda m, f=f: f(m, teacher, X))(student) for f in functions))
+
+
+@pytest.mark.parametrize("method", [False, True])
+def test_an_nnx_module_may_be_the_function(method):
+    layer = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    jax_ops.nnx.accelerate(layer.__call__ if method else layer)(x=jnp.array([[2.0], [6]]))
+    assert layer.mean[...] == 2
+
+
 def test_equinox_modules_and_states_are_arguments():
     def block(layers, state, x):
         def one(x):

@@ -14,7 +14,16 @@ from jax import lax
 import jax_ops
 from jax_ops import accelerate
 from tests.helpers import lowered_text, normal
-from tests.rewrite.compare import assert_unchanged, calls, convolve, norm, ops, reasons
+from tests.rewrite.compare import (
+    assert_alike,
+    assert_unchanged,
+    calls,
+    convolve,
+    norm,
+    ops,
+    reasons,
+    with_gradients,
+)
 
 SEEDS = range(24)
 
@@ -198,7 +207,7 @@ def pool_program(rng):
 def resize_program(rng):
     method = rng.choice(["nearest", "nearest", "linear", "linear", "cubic", "lanczos3"])
     shape = rng.choice([(2, 8, 12, 3), (2, 8, 8, 3), (2, 3, 9, 3), (2, 4, 7, 5), (2, 2, 2, 3)])
-    antialias, padding = rng.random() < 0.5, rng.choice(["SAME", "VALID", ((2, 0), (3, 1))])
+    antialias, padding = rng.random() < 0.5, rng.choice(["SAME", "VALID", ((1, 0), (1, 3))])
     enlarge = pick(
         rng,
         plain=lambda x: jax.image.resize(x, shape, method, antialias),
@@ -238,6 +247,9 @@ LOSSES = {
     "clipped": lambda x, y: -gather(x - jax.nn.logsumexp(x, -1, keepdims=True), y, mode="clip"),
     "indexed": lambda x, y: -indexed(jax.nn.log_softmax(x), y),
     "indexed apart": lambda x, y: jax.nn.logsumexp(x, -1) - indexed(x, y),
+    "numpy rows": lambda x, y: (
+        -jax.nn.log_softmax(x).reshape(16, 4)[np.arange(16), y.ravel()].reshape(4, 4)
+    ),
     "mapped": jax.vmap(optax.softmax_cross_entropy_with_integer_labels),
     "sliced": jax.vmap(jax.vmap(lambda x, y: -jax.nn.log_softmax(x)[y])),
     "classes first": lambda x, y: optax.softmax_cross_entropy_with_integer_labels(x, y, 1),
@@ -260,6 +272,7 @@ TAILS = {
     "masked": lambda each, mask: (each * mask).sum() / mask.sum(),
     "selected": lambda each, mask: jnp.where(mask > 0, each, 0).sum() / (mask > 0).sum(),
     "nothing counts": lambda each, mask: jnp.where(mask > -1, 0, each).sum() / (mask < 0).sum(),
+    "guarded rows": lambda each, mask: jnp.nanmean(each.mean(1, where=mask[:, :1] > 0.5)),
     "focal": lambda each, mask: (each * (1 - jnp.exp(-each))).mean(),
     "both": lambda each, mask: (each.mean(), each),
     "outer": lambda each, mask: (each[..., None] * mask).sum(),
@@ -531,6 +544,56 @@ def test_weights_of_both_signs_that_sum_to_zero():
         return jnp.mean(gather(jax.nn.log_softmax(x), labels) * advantages)
 
     assert_unchanged(gain, LOGITS, LABELS % 4, np.float32([[1, -1, 0, 0]] * 4))
+
+
+GUARDS = {
+    "batch": lambda each, m: jnp.where(m.sum() > 0, (each * m).sum() / m.sum(), 0),
+    "rows": lambda each, m: jnp.where(m.sum(1) > 0, (each * m).sum(1) / m.sum(1), 0).mean(),
+    "examples": lambda each, m: jnp.where(m > 0, each / m, 0).sum(),
+    "selected rows": lambda each, m: jnp.where(m.sum(1) > 0, each.mean(1, where=m > 0), 0).sum(),
+    "skipped rows": lambda each, m: jnp.nanmean(each.mean(1, where=m > 0)),
+    "unguarded": lambda each, m: each.mean(where=m > 0),
+    "shown too": lambda each, m: ((s := each.sum(where=m > 0)) / (m > 0).sum(), s),
+}
+
+
+@pytest.mark.parametrize("empty", [slice(1), slice(None)], ids=["row", "batch"])
+@pytest.mark.parametrize("name", GUARDS)
+def test_a_mean_over_nothing_keeps_what_is_finite(name, empty):
+    mask = abs(normal(3, (4, 4)))
+    mask[empty] = 0
+
+    def loss(x):
+        return GUARDS[name](LOSSES["optax"](x, LABELS % 4), jnp.asarray(mask))
+
+    assert ops(loss, LOGITS) == ["cross_entropy"]
+    (found, value), (wanted, true) = (
+        jax.jit(with_gradients(f))(LOGITS) for f in (accelerate(loss), loss)
+    )
+    assert_alike(value, true)
+    assert_alike(jnp.where(jnp.isfinite(wanted[0]), found[0], wanted[0]), wanted[0])
+
+
+def test_half_logits_with_a_wider_one_hot_array():
+    def loss(x, w):
+        return LOSSES["one-hot"](x @ w, LABELS).mean()
+
+    args = LOGITS.astype(jnp.bfloat16), normal(1, (4, 4), "bfloat16")
+    assert ops(loss, *args) == ["linear_cross_entropy"]
+    assert_unchanged(loss, *args, tolerance=2**-6)
+
+
+@pytest.mark.parametrize(
+    ("edges", "value", "taken"),
+    [((0, 1, 2, 0), 0, True), ((0, 1, 2, 0), 1, False), ((1, 1, 2, 0), 0, False)],
+)
+def test_a_convolution_takes_the_zeros_around_its_image(edges, value, taken):
+    def function(x, kernel):
+        return convolve(jnp.pad(x, [(n, 2 * n) for n in edges], constant_values=value), kernel)
+
+    args = normal(0, (2, 4, 4, 3)), normal(1, (3, 3, 3, 3))
+    assert ("_pad" not in str(jax.make_jaxpr(accelerate(function))(*args))) == taken
+    assert_unchanged(function, *args)
 
 
 def test_a_loss_that_masks_its_own_logits_is_left():

@@ -241,6 +241,63 @@ def test_leaves_that_are_not_arrays_are_static():
     assert_alike(found["y"], norm(jnp.asarray(X)))
 
 
+def test_dicts_keep_their_order():
+    def function(given):
+        return {"loss": jnp.hstack(list(given.values())), "also": {"z": given["low"], "a": 1}}
+
+    def outer(x):
+        found = accelerate(function)({"low": x, "high": 2 * x})
+        assert (list(found), list(found["also"])) == (["loss", "also"], ["z", "a"])
+        return found["loss"]
+
+    assert jax.jit(outer)(1.0).tolist() == [1, 2]
+
+
+def test_numpy_arrays_stay_as_they_are():
+    def function(x, times, chosen):
+        return x[chosen] * (times[1] - times[0]), times
+
+    times = np.array([1.7e9, 1.7e9 + 1])
+    y, same = accelerate(function)(jnp.arange(3.0), times, np.array([False, True, True]))
+    assert y.tolist() == [1, 2] and same is times
+
+
+def test_changes_to_dicts_and_lists_reach_the_caller():
+    def function(batch, log):
+        batch["x"] = norm(batch["x"]) * batch.pop("factor")
+        log.append((batch["x"].max(), "text"))
+
+    def outer(f, x):
+        f(batch := {"x": x, "factor": x[0]}, log := [])
+        return batch, log[0][0]
+
+    assert_alike(
+        *(jax.jit(outer, static_argnums=0)(f, X) for f in (accelerate(function), function))
+    )
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        assert_alike(jax.jit(accelerate(norm))(X), norm(jnp.asarray(X)))
+
+
+def test_float64_that_only_the_function_enables_is_kept():
+    def function(x):
+        with jax.enable_x64():
+            return norm(x.astype("float64") + 1e9).astype("float32")
+
+    assert_alike(jax.jit(accelerate(function))(X), jax.jit(function)(X))
+
+
+def test_a_long_chain_of_casts():
+    def function(x):
+        for _ in range(1000):
+            x = x.astype("float32").astype("bfloat16")
+        return x + 1
+
+    assert not explain(function, X)
+
+
 def test_a_weak_result_stays_weak():
     def function(x):
         return norm(jnp.full((4, 3), 2.0) * x + lax.broadcasted_iota(int, (4, 3), 0) * 1.0, 0)

@@ -5,7 +5,6 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import compress
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -14,8 +13,7 @@ import numpy as np
 
 from jax_ops._src.core import checks
 from jax_ops._src.core.dispatch import Implementation
-from jax_ops._src.core.op import merge
-from jax_ops._src.rewrite import interpreter, report
+from jax_ops._src.rewrite import interpreter, report, trees
 from jax_ops._src.rewrite.plan import Plan
 from jax_ops._src.rewrite.rule import Rule
 from jax_ops._src.rewrite.rules import RULES
@@ -23,30 +21,31 @@ from jax_ops._src.rewrite.rules import RULES
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+LOST = (
+    "function changes an object that it has not made, and that change would be lost. Return the "
+    "new arrays, or for Flax NNX modules use jax_ops.nnx.accelerate and pass them as arguments."
+)
 
-def _is_array(leaf: Any) -> bool:
+
+def _has_shape(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-class _Leaves:
-    """A pytree as its arrays, and all the rest."""
-
-    def __init__(self, tree: Any) -> None:
-        self.leaves, self.structure = jax.tree.flatten(tree)
-        self.mask = tuple(map(_is_array, self.leaves))
-        self.arrays = list(compress(self.leaves, self.mask))
-
-    def rebuilt(self, arrays: Iterable[Any]) -> Any:
-        return jax.tree.unflatten(self.structure, merge(self.mask, arrays, self.leaves))
-
-
-def _has_changed(tree: Any, arrays: Sequence[Any]) -> bool:
+def _tracers(tree: Any) -> dict[int, Any]:
     try:
-        return list(map(id, _Leaves(tree).arrays)) != list(map(id, arrays))
-    except ValueError:  # Equinox's `State` refuses to be read once it has given a new one.
-        return False
+        return {id(leaf): leaf for leaf in jax.tree.leaves(tree) if trees.is_tracer(leaf)}
+    except (TypeError, ValueError):  # Such as Equinox's `State`, once it has given a new one.
+        return {}
+
+
+def _written(arguments: Any, before: Mapping[int, Any]) -> list[tuple[Any, Any]]:
+    """The dicts and lists in which a function has stored arrays of its own, and the keys."""
+    slots = [(c, k) for c, k in trees.entries(arguments) if _tracers(c[k]).keys() - before.keys()]
+    if any(isinstance(container, tuple) for container, _ in slots):
+        raise TypeError(LOST)
+    return slots
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +54,6 @@ class Rewriter:
 
     rules: Mapping[str, Rule]
     implementation: Implementation
-    dry: bool = False  # The results are not used, so no change to an argument can be missed.
 
     @classmethod
     def of(cls, function: Any, skip: str | Iterable[str], implementation: Any) -> "Rewriter":
@@ -70,28 +68,39 @@ class Rewriter:
     def run(
         self, function: Callable[..., Any], args: Sequence, kwargs: Mapping
     ) -> tuple[Any, Plan]:
-        given, results = _Leaves((args, kwargs)), []
+        """The function gets the caller's own objects, whose arrays are constants of its trace."""
+        arguments = *args, *kwargs.values()
+        before = {
+            i: leaf for c, k in trees.entries(arguments) for i, leaf in _tracers(c[k]).items()
+        }
+        made: list[Any] = []
 
-        def flat(*arrays: jax.Array) -> list[jax.Array]:
-            copy = given.rebuilt(arrays)
-            before = _Leaves(copy).arrays
-            results.append(_Leaves(function(*copy[0], **copy[1])))
-            if not self.dry and _has_changed(copy, before):
-                raise TypeError(
-                    "function changes the arrays in its arguments, and that change would be lost. "
-                    "Return the new ones, or for Flax NNX modules use jax_ops.nnx.accelerate."
-                )
-            return results[0].arrays
+        def traced() -> list[jax.Array]:
+            try:
+                results = function(*args, **kwargs)
+            except Exception as error:
+                if type(error).__name__ == "TraceContextError":  # NNX has refused the change.
+                    raise TypeError(LOST) from error
+                raise
+            slots = _written(arguments, before)
+            arrays, put = trees.take((results, [c[k] for c, k in slots]), trees.is_tracer)
+            made.extend((slots, put))
+            for container, key in slots:
+                container[key] = None
+            return arrays
 
-        arrays = [jnp.asarray(a) if isinstance(a, np.ndarray) else a for a in given.arrays]
-        plan = Plan(jax.make_jaxpr(flat)(*arrays), self.rules)
+        plan = Plan(jax.make_jaxpr(traced)(), self.rules)
         if plan.holds_gradient:
             warnings.warn(
                 "accelerate was given a function that holds a gradient, in which its rules find "
                 "little. It belongs inside the derivative: jax.grad(accelerate(loss)).",
                 stacklevel=3,
             )
-        return results[0].rebuilt(interpreter.run(plan, self.implementation, *arrays)), plan
+        slots, put = made
+        results, stored = put(interpreter.run(plan, self.implementation))
+        for (container, key), value in zip(slots, stored, strict=True):
+            container[key] = value
+        return results, plan
 
 
 # For each result of `accelerate`, a function of the same arguments that also gives the plan.
@@ -128,7 +137,7 @@ def accelerate(
 
     Args:
       function: One that `jax.jit` can trace. Its arguments and results are any pytrees, and a leaf
-        that is not an array is static.
+        that is not a JAX array is static.
       skip: The rules to leave out: `"conv"`, `"norm"`, `"pool"`, `"resize"`, `"resize_conv"`,
         `"softmax"`, `"cross_entropy"`, `"linear_cross_entropy"` or `"resized_cross_entropy"`.
       implementation: That of every op that it calls.
@@ -166,9 +175,18 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> repor
     """
     _check_function(function)
     known = (planner for accelerated, planner in _PLANNERS.items() if accelerated is function)
-    planner = next(known, None) or functools.partial(Rewriter(RULES, None, dry=True).run, function)
-    given, plans = _Leaves((args, kwargs)), []
-    jax.eval_shape(lambda *arrays: plans.append(planner(*given.rebuilt(arrays))[1]), *given.arrays)
+    arrays, put = trees.take((args, kwargs), _has_shape)
+    planner, plans = next(known, None), []
+
+    def plan(*arrays: jax.Array) -> None:
+        def on_copies() -> Any:  # Made inside the trace, where NNX lets the function change them.
+            args, kwargs = put(arrays)
+            return function(*args, **kwargs)
+
+        found = planner(*put(arrays)) if planner else Rewriter(RULES, None).run(on_copies, (), {})
+        plans.append(found[1])
+
+    jax.eval_shape(plan, *arrays)
     return report.Explanation(
         report.Entry(verdict.rule, report.source(steps), verdict.call, verdict.reason)
         for steps, verdict in plans[0].report()

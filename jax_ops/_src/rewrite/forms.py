@@ -47,6 +47,11 @@ def holds(wide: Any, narrow: Any) -> bool:
     )
 
 
+def is_enabled(dtype: Any) -> bool:
+    """A function may enable 64 bits for itself, where its replacements would not have them."""
+    return dtype not in FLOATS or jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
 def is_annotated(equation: JaxprEqn) -> bool:
     """Whether its author has said where or how XLA is to run it."""
     return bool(equation.ctx.compute_type or equation.ctx.xla_metadata)
@@ -62,9 +67,17 @@ def _is_ordinary(aval: Any) -> bool:
 
 
 def of_value(aval: Any, value: Any) -> Form:
-    if not _is_ordinary(aval) or aval.size != 1 or isinstance(value, jax.core.Tracer):
+    if not _is_ordinary(aval) or isinstance(value, jax.core.Tracer):
         return UNKNOWN
-    return Form("constant", value=np.asarray(value).astype(aval.dtype).item())
+    if aval.size == 1:
+        return Form("constant", value=np.asarray(value).astype(aval.dtype).item())
+    if aval.ndim == 1 and aval.dtype not in FLOATS and not isinstance(value, jax.Array):
+        value = np.asarray(value)  # What NumPy has worked out for an index.
+        if (value == value[0]).all():
+            return Form("constant", value=value[0].item())
+        if aval.dtype != bool and (value == np.arange(aval.size)).all():
+            return Form("iota", params={"dimension": 0})
+    return UNKNOWN
 
 
 def of_equation(equation: JaxprEqn, args: Sequence[Any]) -> Form:

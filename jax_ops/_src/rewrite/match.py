@@ -16,6 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax_ops._src.core.checks import FLOATS
 from jax_ops._src.rewrite import axes
 from jax_ops._src.rewrite.axes import Axes
+from jax_ops._src.rewrite.forms import holds, is_enabled
 from jax_ops._src.rewrite.graph import Graph, Node, Step, with_type
 from jax_ops._src.rewrite.term import Term
 
@@ -87,15 +88,20 @@ def _traced(
 def _match(
     pattern: Callable[..., Any], shape: tuple[int, ...], term: Term, given: tuple[_Use, ...]
 ) -> Match | None:
-    if term.dtype not in FLOATS:
+    if term.dtype not in FLOATS or not is_enabled(term.unrounded.dtype):
         return None
     graph, result = _traced(pattern, shape, term.unrounded.dtype, jax.sharding.get_abstract_mesh())
-    for uses in _unify(graph, result, term, None, given):
+    # A function of half types rounds its own sums, even if its result is widened later.
+    own = term.unrounded.dtype
+    narrow = Term(term.node, term.axes, own) if holds(term.result_dtype, own) else term
+    for uses in _unify(graph, result, narrow, None, given):
         by_argument = [[u for u in uses if u.argument == i] for i in range(len(graph.inputs))]
         found = [_agreed(each) for each in by_argument]
         if all(found):
             matches = [match for match in found if match]
-            return Match([match.args[0] for match in matches], matches[0].over)
+            return Match(
+                [term.at(m.args[0].node, m.args[0].axes) for m in matches], matches[0].over
+            )
     return None
 
 

@@ -137,6 +137,8 @@ def _obstacle(root: Node, found: Replacement) -> str | None:
     if any(node.aval.weak_type for node in (root, *found.also)):
         return "its result is weakly typed, and that of an op is not"
     covered = set(interior(root, found))
+    if not all(forms.is_enabled(node.aval.dtype) for node in (*covered, *found.inputs)):
+        return "it is in float64, which is enabled only inside the function"
     at_hand = {root, *found.inputs, *found.also}
     for node in sorted(covered - at_hand, key=lambda node: node.position):
         if node.form.op in (*forms.MOVES, "round") and node.form.args[0] in at_hand:

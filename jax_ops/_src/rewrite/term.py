@@ -46,9 +46,10 @@ class Term:
     @functools.cached_property
     def unrounded(self) -> "Term":
         """The term that `op`, `params`, `args` and `layout` describe."""
-        if self.node.form.op == "round" and forms.holds(self.dtype, self.result_dtype):
-            return self.at(self.node.form.args[0], self.axes).unrounded
-        return self
+        term = self
+        while term.node.form.op == "round" and forms.holds(term.dtype, self.result_dtype):
+            term = self.at(term.node.form.args[0], term.axes)
+        return term
 
     @property
     def axes(self) -> Axes:
@@ -98,7 +99,7 @@ class Term:
         if self.op != op:
             return []
         first, second = self.args
-        return [(first, second), (second, first)]
+        return [(first, second)] if first.is_same(second) else [(first, second), (second, first)]
 
     def scalings(self) -> list[tuple["Term", "Term"]]:
         """Each way to see it as a term that another multiplies or divides."""

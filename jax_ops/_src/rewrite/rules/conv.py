@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_ops._src.conv.api import conv, conv_transpose
 from jax_ops._src.core import windows
@@ -21,11 +22,28 @@ def find(root: Term) -> Found:
         if reason := layer.obstacle():
             yield Refusal(layer.subject, reason)
         else:
-            yield _replacement(layer)
+            yield from _before_padding(layer)
+            yield _replacement(layer, layer.term.operands[0])
 
 
-def _replacement(layer: "Convolution") -> Replacement:
-    x, kernel = layer.term.operands
+def _before_padding(layer: "Convolution") -> Found:
+    """XLA folds zeros around the image into its own convolution, but would store them for ours."""
+    padded = x = layer.term.operands[0]
+    while x.form.op == "view" and x.form.args[0].aval == padded.aval:
+        x = x.form.args[0]
+    if x.form.op != "pad" or x.form.args[1].form.value != 0 or layer.is_transposed:
+        return
+    edges = [x.form.params["padding_config"][p] for p in layer.params["dimension_numbers"].lhs_spec]
+    plain = all(isinstance(n, int | np.integer) and n >= 0 for edge in edges for n in edge)
+    if plain and not any((*edges[0], *edges[1], *(between for *_, between in edges))):
+        pairs = zip(layer.params["padding"], edges[2:], strict=True)
+        padding = [(own[0] + int(more[0]), own[1] + int(more[1])) for own, more in pairs]
+        wider = dataclasses.replace(layer, params={**layer.params, "padding": padding})
+        yield _replacement(wider, x.form.args[0])
+
+
+def _replacement(layer: "Convolution", x: Node) -> Replacement:
+    kernel = layer.term.operands[1]
 
     def build(values: Values, implementation: Implementation) -> list[jax.Array]:
         return [layer.run(values, values[x], values[kernel], implementation)]

@@ -19,21 +19,30 @@ MOST_STEPS = 8  # Between a loss and its root.
 
 
 class Tail(NamedTuple):
-    """The root is `sum(number * where(masks, loss, 0) * factors / divisors)` over `summed`.
+    """The root is `number` times a sum over `summed` of the loss after these steps.
 
     Attributes:
-      masks: Each with the value that lets an example count.
+      steps: In the program's order, which decides where a factor that is not finite is masked away.
+        Each is "mul" or "div" and a term, or the value that lets an example count and a mask.
     """
 
     number: float = 1.0
-    factors: tuple[Term, ...] = ()
-    divisors: tuple[Term, ...] = ()
-    masks: tuple[tuple[Term, bool], ...] = ()
+    steps: tuple[tuple[str | bool, Term], ...] = ()
     summed: Axes = ()
 
     @property
     def terms(self) -> list[Term]:
-        return [*self.factors, *self.divisors, *(mask for mask, _ in self.masks)]
+        return [term for _, term in self.steps]
+
+    @property
+    def masks(self) -> list[Term]:
+        return [term for op, term in self.steps if isinstance(op, bool)]
+
+    def after(self, op: str | bool, term: Term) -> "Tail":
+        """With one more step in front."""
+        if isinstance(op, str) and _is_plain(term):
+            return self.times(term.number if op == "mul" else 1 / term.number)
+        return self._replace(steps=((op, term), *self.steps))
 
     def times(self, number: float) -> "Tail":
         return self._replace(number=self.number * number)
@@ -46,7 +55,7 @@ class Tail(NamedTuple):
 
     def options(self, root: Term, reduction: str = "none") -> dict[str, Any]:
         """The arguments that it gives a loss with this `reduction`, for `explain` to show."""
-        traced = any(not term.axes for term in (*self.factors, *self.divisors))
+        traced = any(isinstance(op, str) and not term.axes for op, term in self.steps)
         return {
             "weights": ... if self.masks or any(term.axes for term in self.terms) else None,
             "reduction": "sum" if reduction == "none" and not root.axes else reduction,
@@ -144,22 +153,12 @@ def _before_tail(term: Term, ops: tuple, tail: Tail, steps: int) -> Iterator[tup
     elif term.op == "select_n" and term.args[0].dtype == bool:
         mask, *choices = term.args
         ways = [
-            (choices[side], tail._replace(masks=(*tail.masks, (mask, side))))
+            (choices[side], tail.after(side, mask))
             for side in (True, False)
             if choices[not side].number == 0
         ]
-    elif term.op == "mul":
-        ways = [
-            (
-                inner,
-                tail.times(f.number) if _is_plain(f) else tail._replace(factors=(*tail.factors, f)),
-            )
-            for inner, f in term.either_way("mul")
-        ]
-    elif term.op == "div":
-        inner, d = term.args
-        divided = tail._replace(divisors=(*tail.divisors, d))
-        ways = [(inner, tail.times(1 / d.number) if _is_plain(d) else divided)]
+    elif term.op in ("mul", "div"):
+        ways = [(inner, tail.after(term.op, other)) for inner, other in term.scalings()]
     for inner, longer in ways if steps else ():
         yield from _before_tail(inner, ops, longer, steps - 1)
 
@@ -189,17 +188,16 @@ def _by_gather(root: Term, term: Term, tail: Tail) -> Iterator[Loss]:
 
 
 def _by_target(root: Term, log_p: Term, tail: Tail) -> Iterator[Loss | Refusal]:
-    found = (
-        any_of(LOG_SOFTMAX, log_p) if log_p.op == "sub" and tail.summed and tail.factors else None
-    )
+    factors = [term for op, term in tail.steps if op == "mul"]
+    found = any_of(LOG_SOFTMAX, log_p) if log_p.op == "sub" and tail.summed and factors else None
     if not found or axes.without(found.over, tail.summed):
         return
     subject, classes = log_p.unrounded.node, found.over
-    targets = [term for term in tail.factors if not set(term.axes).isdisjoint(classes)]
+    targets = [term for term in factors if not set(term.axes).isdisjoint(classes)]
     if len(targets) != 1:
         return
     (target,), tail = targets, tail.times(-1)
-    tail = tail._replace(factors=tuple(term for term in tail.factors if term is not target))
+    tail = tail._replace(steps=tuple(step for step in tail.steps if step[1] is not target))
     labels = one_hot(target.unrounded)
     if labels and set(axes.flat(labels.classes)) == set(axes.flat(classes)):
         yield Loss(root, subject, found.args[0], labels.classes, labels, tail)

@@ -182,6 +182,11 @@ def test_the_default_leaves_a_broadcast_of_narrow_pixels_to_xla(
     assert kernel_calls(op, normal(0, (1, 4, 5, channels))) == kernels
 
 
+def test_the_default_repeats_planes_on_the_kernel(as_if_built):
+    op = functools.partial(resize, size=(8, 10), method="nearest", channel_axis=1)
+    assert kernel_calls(op, normal(0, (1, 3, 4, 5))) == ["resize"]
+
+
 def test_derivatives_of_any_order_run_on_the_kernel(as_if_built):
     def energy(x):
         return jnp.sum(resize(x, 5, implementation="cuda") ** 4)

@@ -20,6 +20,8 @@ from jax_ops._src.core.op import Arrays
 from jax_ops._src.pool.options import Pool
 
 MOST_UNROLLED = 32  # Steps over a window's taps. More become a loop, whose program does not grow.
+# XLA gives a window to one thread. A reduction has a block for it, which so few taps leave idle.
+SHORT_SUM = 64
 
 Read = Callable[[jax.Array], jax.Array]  # Gives the source's values at one link of each target.
 Step = Callable[[jax.Array, Read, jax.Array, jax.Array], jax.Array]
@@ -34,7 +36,8 @@ def _along(pool: Pool, a: int, values: jax.Array) -> jax.Array:
 
 def _reduce_windows(pool: Pool, x: jax.Array, start: float, function: Callable) -> jax.Array:
     window, start_value = pool.window, np.array(start, x.dtype)
-    if pool.reduction:
+    short = function is lax.add and not checks.exceeds(window.taps, SHORT_SUM)
+    if pool.reduction and not short:
         y = lax.reduce(x, start_value, function, pool.spatial_axes)
         return jnp.expand_dims(y, pool.spatial_axes)
     axes = zip(pool.image, pool.positions, window.stride, window.span, window.padding, strict=True)

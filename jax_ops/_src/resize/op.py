@@ -18,9 +18,12 @@ def _adjoint(options: Resizing) -> Op:
 
 
 def is_left_to_xla(options: Resizing, x: jax.Array) -> bool:
-    """Whether it is a plain broadcast, of pixels that the kernel would load piece by piece."""
-    pixel_bytes = x.dtype.itemsize * (x.shape[-1] if options.channels_last else 1)
-    return pixel_bytes % 16 != 0 and all(map(geometry.repeats, options.axes))
+    """Whether it is a plain broadcast, of pixels that the kernel would load piece by piece.
+
+    With channels first the kernel is faster all the same, since XLA's sum of neighbours is slow.
+    """
+    narrow = options.channels_last and x.dtype.itemsize * x.shape[-1] % 16 != 0
+    return narrow and all(map(geometry.repeats, options.axes))
 
 
 def describe(options: Resizing) -> Op:

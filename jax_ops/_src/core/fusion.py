@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 
 def on_materialized(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -36,6 +37,15 @@ materialize.defjvp(lambda args, tangents: (materialize(args[0]), tangents[0]))
 def in_order(x: jax.Array) -> jax.Array:
     """`x`, in memory and in row-major order, so that no reader gets a fused transposition."""
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
+def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x` in that dtype, in which it also goes through memory.
+
+    If a reader widens it again, XLA drops both casts and stores the wide array. A step in the
+    narrow type keeps them apart, and costs a loop nothing.
+    """
+    return x if x.dtype == dtype else -(-x).astype(dtype)
 
 
 def end_fusion(sums: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_ops._src.activations import formulas
 from jax_ops._src.activations import reference as activations
-from jax_ops._src.core import checks, sharding
+from jax_ops._src.core import checks, fusion, sharding
 from jax_ops._src.core.op import Arrays, Axes, restrict
 from jax_ops._src.norm.options import Operands, Options, pack
 
@@ -88,7 +88,7 @@ def norm(options: Options, *args: jax.Array) -> Arrays:
     given = options.operands(args)
     z, *statistics = _standardised(options, given)
     z = z if given.residual is None else z + given.residual.astype(z.dtype)
-    y = (z if options.add_last else _activated(options, given.x, z)).astype(given.x.dtype)
+    y = fusion.rounded(z if options.add_last else _activated(options, given.x, z), given.x.dtype)
     results = [y] if options.has.mean else [y, *statistics]
     if options.signs:
         size = pack(given.x)

@@ -33,8 +33,6 @@ class ScaleBiasActivation(nnx.Module):
       [0. 2.]
     """
 
-    alpha: float | None = None  # For a layer that an earlier release pickled.
-
     def __init__(
         self,
         in_features: int,

@@ -109,8 +109,6 @@ class HingeForest(_HingeLayer):
       (8, 20, 10)
     """
 
-    mix_features: int | None = None  # For a layer that an earlier release pickled.
-
     def __init__(
         self,
         in_features: int,

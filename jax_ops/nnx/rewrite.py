@@ -54,7 +54,7 @@ def accelerate(
     # A module's method changes its module, which therefore has to be an argument.
     callee = (function.__func__, function.__self__) if inspect.ismethod(function) else (function,)
 
-    def planner(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    def planner(callee: tuple, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         given = *callee, *args, *kwargs.values()
         modules, put = trees.take([value for value in given if _holds_modules(value)], _is_module)
 
@@ -73,4 +73,4 @@ def accelerate(
             (state, with_made), plan = rewriter.run(pure, [nnx.to_tree(modules, ctxtag=TAG)], {})
             return with_made(nnx.from_tree(state, ctxtag=TAG, is_inner=False)[1]), plan
 
-    return wrapped(function, planner)
+    return wrapped(function, jax.tree_util.Partial(planner, callee))

@@ -188,9 +188,11 @@ def test_an_nnx_module_of_an_outer_trace_may_be_read():
 
 @pytest.mark.parametrize("method", [False, True])
 def test_an_nnx_module_may_be_the_function(method):
-    layer = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
-    jax_ops.nnx.accelerate(layer.__call__ if method else layer)(x=jnp.array([[2.0], [6]]))
-    assert layer.mean[...] == 2
+    layer = nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0))
+    function = jax_ops.nnx.accelerate(layer.__call__ if method else layer)
+    assert calls(function, X[..., :2]) == calls(layer, X[..., :2]) == ["batch_norm()"]
+    function(x=jnp.array([[2.0, 0], [6, 4]]))
+    assert layer.mean[...].tolist() == [2, 1]
 
 
 def test_equinox_modules_and_states_are_arguments():

@@ -175,16 +175,16 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> repor
     """
     _check_function(function)
     known = (planner for accelerated, planner in _PLANNERS.items() if accelerated is function)
-    arrays, put = trees.take((args, kwargs), _has_shape)
     planner, plans = next(known, None), []
+    # It works on copies, since the function may be a module that a call changes.
+    arrays, put = trees.take((planner or function, args, kwargs), _has_shape)
 
     def plan(*arrays: jax.Array) -> None:
-        def on_copies() -> Any:  # Made inside the trace, where NNX lets the function change them.
-            args, kwargs = put(arrays)
-            return function(*args, **kwargs)
+        def call() -> Any:
+            callee, args, kwargs = put(arrays)
+            return callee(args, kwargs) if planner else callee(*args, **kwargs)
 
-        found = planner(*put(arrays)) if planner else Rewriter(RULES, None).run(on_copies, (), {})
-        plans.append(found[1])
+        plans.append((call() if planner else Rewriter(RULES, None).run(call, (), {}))[1])
 
     jax.eval_shape(plan, *arrays)
     return report.Explanation(

@@ -159,7 +159,7 @@ class Term:
 
     def read(self, values: Values, *layout: Axes) -> jax.Array:
         """Its array, with these indices in each dimension."""
-        array = values[self.node]
+        array = jnp.asarray(values[self.node])  # A constant may be NumPy's.
         if self.op == "constant":
             array = jnp.asarray(self.node.form.value).astype(self.dtype)
         return axes.rearranged(array, self.axes, layout)

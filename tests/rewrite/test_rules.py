@@ -458,7 +458,7 @@ def test_what_each_rule_finds():
         assert ops(linen.avg_pool, x, (3, 3), (2, 2), "SAME", counted) == ["avg_pool"]
 
 
-def test_a_kernel_that_is_a_parameter_gets_its_gradient_in_its_own_layout():
+def test_a_kernel_that_is_a_parameter_gets_its_gradient_in_its_own_layout(as_if_built):
     x, kernel = normal(0, (2, 4, 4, 3), "bfloat16"), normal(1, (3, 3, 3, 3))
 
     def has_barrier(change):

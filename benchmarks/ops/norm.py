@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 import jax_ops
 from benchmarks.harness import torch_peers
-from benchmarks.harness.workload import COPY_BYTES_PER_MS, OURS, REFERENCE, Pair, Workload
+from benchmarks.harness.workload import COPY_BYTES_PER_MS, Pair, Workload
+from benchmarks.ops import layer
 
 EPSILON = 1e-5
 # What Flax's user writes for each of the library's names.
@@ -190,23 +191,16 @@ def workload(name: str, norm: Norm, target: float | None = None, torch: bool = F
         function = functools.partial(_in_torch, norm.groups, IN_TORCH[norm.activation])
         in_torch = torch_peers.eager_and_compiled(function)
     rounded = ("Flax", *in_torch) if norm.dtype == "bfloat16" else ()
-    return Workload(
-        name=name,
-        description=norm.description,
-        arrays=norm.arrays,
-        differentiate=tuple(range(3 + norm.residual)),
-        contenders={
-            OURS: norm.ours,
-            REFERENCE: functools.partial(norm.ours, implementation="xla"),
-            **peers,
-        },
+    inexact = dict.fromkeys(rounded, ROUNDED_TOLERANCE)
+    return layer.workload(
+        name,
+        norm,
+        peers,
+        target,
+        tuple(range(3 + norm.residual)),
         torch_contenders=in_torch,
-        floor=norm.floor,
-        target=None if target is None else (None, target),
-        on_device=True,
         tolerance=TOLERANCE,
-        inexact_peers=dict.fromkeys(rounded, ROUNDED_TOLERANCE),
-        queue_seconds=0.005,
+        inexact_peers=inexact,
     )
 
 

@@ -12,7 +12,8 @@ from jax import lax
 
 import jax_ops
 from benchmarks.harness import torch_peers
-from benchmarks.harness.workload import COPY_BYTES_PER_MS, OURS, REFERENCE, Pair, Workload
+from benchmarks.harness.workload import COPY_BYTES_PER_MS, Pair, Workload
+from benchmarks.ops import layer
 
 ROUNDED_TOLERANCE = 0.1  # For peers that sum in a half type.
 
@@ -144,22 +145,9 @@ def workload(name: str, pool: Pool, target: float | None = None, torch: bool = F
     peers = {"jnp": pool.plain} | ({"Flax": pool.flax} if pool.dilation == 1 else {})
     in_torch = torch_peers.eager_and_compiled(pool.in_torch) if torch else {}
     rounded = (*peers, *in_torch) if pool.dtype != "float32" else ()
-    return Workload(
-        name=name,
-        description=pool.description,
-        arrays=pool.arrays,
-        differentiate=(0,),
-        contenders={
-            OURS: pool.ours,
-            REFERENCE: functools.partial(pool.ours, implementation="xla"),
-            **peers,
-        },
-        torch_contenders=in_torch,
-        floor=pool.floor,
-        target=None if target is None else (None, target),
-        on_device=True,
-        inexact_peers=dict.fromkeys(rounded, ROUNDED_TOLERANCE),
-        queue_seconds=0.005,
+    inexact = dict.fromkeys(rounded, ROUNDED_TOLERANCE)
+    return layer.workload(
+        name, pool, peers, target, torch_contenders=in_torch, inexact_peers=inexact
     )
 
 

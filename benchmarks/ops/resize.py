@@ -20,6 +20,7 @@ from benchmarks.harness.workload import (
     Pair,
     Workload,
 )
+from benchmarks.ops import layer
 
 EXPONENTIALS_PER_MS = 3.7e9
 # A peer rounds to bfloat16 between the axes, or sums a gradient in it.
@@ -196,22 +197,9 @@ NEARBY = {
 def workload(name: str, row: Resize, target: float | None = None) -> Workload:
     in_torch = {} if target is None else torch_peers.eager_and_compiled(row.in_torch)
     rounded = (*row.peers, *in_torch) if row.dtype == "bfloat16" else ()
-    return Workload(
-        name=name,
-        description=row.description,
-        arrays=row.arrays,
-        differentiate=(0,),
-        contenders={
-            OURS: row.ours,
-            REFERENCE: functools.partial(row.ours, implementation="xla"),
-            **row.peers,
-        },
-        torch_contenders=in_torch,
-        floor=row.floor,
-        target=None if target is None else (None, target),
-        on_device=True,
-        inexact_peers=dict.fromkeys(rounded, ROUNDED_TOLERANCE),
-        queue_seconds=0.005,
+    inexact = dict.fromkeys(rounded, ROUNDED_TOLERANCE)
+    return layer.workload(
+        name, row, row.peers, target, torch_contenders=in_torch, inexact_peers=inexact
     )
 
 

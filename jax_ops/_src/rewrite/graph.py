@@ -41,6 +41,13 @@ class Node:
         inside = self.step.inside
         return self.step.inputs if inside is None else [inside[self.step.outputs.index(self)]]
 
+    def before(self, *ops: str) -> "Node":
+        """What it is made from by these ops alone, which take one operand."""
+        node = self
+        while node.form.op in ops:
+            node = node.form.args[0]
+        return node
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Step:

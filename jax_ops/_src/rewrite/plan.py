@@ -139,10 +139,10 @@ def _obstacle(root: Node, found: Replacement) -> str | None:
     covered = set(interior(root, found))
     if not all(forms.is_enabled(node.aval.dtype) for node in (*covered, *found.inputs)):
         return "it is in float64, which is enabled only inside the function"
-    at_hand = {root, *found.inputs, *found.also}
+    at_hand, replaced = {root, *found.inputs, *found.also}, covered.union(found.also)
     for node in sorted(covered - at_hand, key=lambda node: node.position):
         if node.form.op in (*forms.MOVES, "round") and node.form.args[0] in at_hand:
             at_hand.add(node)
-        elif not node.readers <= covered.union(found.also):
+        elif not node.readers <= replaced:
             return "a value on the way has another reader, so it would be computed twice"
     return None

@@ -156,17 +156,11 @@ class Convolution:
             groups=groups,
             channel_axis=-1 if last else 1,
             precision=params["precision"],
-            for_optimizer=_is_argument(self.term.operands[1]),
+            for_optimizer=self.term.operands[1].before("view", "round").step is None,
             implementation=implementation,
             **options,
         )
         return self.root.placed(y, [layout[place] for place in order(result_spec)])
-
-
-def _is_argument(node: Node) -> bool:
-    while node.form.op in ("view", "round"):
-        node = node.form.args[0]
-    return node.step is None
 
 
 def _adjoint(kernel: jax.Array, groups: int) -> jax.Array:

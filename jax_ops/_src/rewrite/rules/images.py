@@ -39,9 +39,10 @@ class Images(NamedTuple):
         before, after = x.axes[:start], axes.without(x.axes[start:], pixels)
         if after:
             return cls(before, after, -1)
-        if follows_convolution(x):
-            return cls(before[:-1][:1], before[1:] or before, -1)
-        return cls(before[:1], before[1:], 1)
+        if not follows_convolution(x):
+            return cls(before[:1], before[1:], 1)
+        # A single axis in front is then the channels of one example.
+        return cls(before[:1], before[1:], -1) if len(before) > 1 else cls((), before, -1)
 
     def layout(self, spatial: Layout) -> list[Axes]:
         if self.channel_axis == 1:

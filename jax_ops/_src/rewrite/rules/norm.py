@@ -66,7 +66,7 @@ def _find(root: Term, behind: Activation, shortcut: Term | None) -> Found:
             yield Refusal(root.node, f"the activation stays outside: {behind.obstacle}")
         else:
             options = {} if behind.name == "linear" else {"activation": behind.name}
-            more = {"alpha": behind.alpha, "add_last": shortcut and True}
+            more = {"alpha": behind.alpha, "add_last": shortcut is not None}
             options |= {name: value for name, value in more.items() if value}
             for each in *_before_shift(found), found:
                 yield _replacement(root, each, layout, stages, residual, options)

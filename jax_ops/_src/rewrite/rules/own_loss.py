@@ -35,9 +35,7 @@ def find(root: Term) -> Found:
 
 def _uncast(node: Node) -> Node:
     """The same values from before a widening, if the op's arithmetic is no narrower."""
-    source = node
-    while source.form.op == "view":
-        source = source.form.args[0]
+    source = node.before("view")
     same = checks.compute_dtype(source.aval) == checks.compute_dtype(node.aval)
     return source if same and source.aval.dtype != node.aval.dtype else node
 

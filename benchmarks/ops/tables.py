@@ -44,6 +44,7 @@ TABLES: dict[str, Workloads] = {
     "im2col-nearby": im2col.nearby,
     "conv": conv.strided,
     "conv-kinds": conv.kinds,
+    "conv-narrow": conv.narrow,
     "conv-float32": conv.in_float32,
     "conv-planar": conv.planar,
     "conv-nearby": conv.nearby,

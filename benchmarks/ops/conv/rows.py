@@ -49,7 +49,20 @@ KINDS = {
     "conv/hifigan-dilated": _conv(16, (8192,), 128, 128, 11, dilation=5),
     "conv/nnunet-body": _conv(2, (96, 96, 96), 32, 32, 3),
 }
-NAMED = STRIDED | KINDS
+# Dense layers that fill a part of cuDNN's tiles, and depthwise ones with a channel multiplier.
+NARROW = {
+    "conv/yolo-64": _conv(16, (304, 304), 32, 64, 3),
+    "conv/resnet-64": _conv(64, (56, 56), 64, 64, 3),
+    "conv/nnunet-down": _conv(2, (96, 96, 96), 32, 64, 3, 2),
+    "conv/eegnet": _conv(256, (64, 256), 8, 16, (63, 1), groups=8),
+    "conv/yolo-down": _conv(16, (608, 608), 32, 64, 3, 2),
+    "conv/hrnet-48": _conv(32, (96, 72), 48, 48, 3),
+    "conv/esrgan": _conv(16, (128, 128), 64, 32, 3),
+    "conv/doubled-dw3": _conv(64, (56, 56), 64, 128, 3, groups=64),
+    "conv/inception-dw7": _conv(64, (224, 224), 3, 24, 7, 2, groups=3),
+    "conv/quadrupled-dw15": _conv(32, (2000,), 128, 512, 15, groups=128),
+}
+NAMED = STRIDED | KINDS | NARROW
 TARGETS: dict[str, Target] = {
     "deconv/dcgan": (0.07, 0.26),
     "deconv/to-rgb": (0.13, 0.40),
@@ -69,6 +82,10 @@ TARGETS: dict[str, Target] = {
     "conv/deeplab-dilated": (None, 0.65),
     "conv/hifigan-dilated": (None, 0.45),
     "conv/nnunet-body": (None, 1.2),
+    "conv/yolo-64": (None, 0.45),
+    "conv/resnet-64": (None, 0.11),
+    "conv/nnunet-down": (None, 0.40),
+    "conv/eegnet": (None, 1.2),
 }
 MOST_SLICES = 27  # With more taps a sum of slices is slow to compile, and behind `lax` or Torch.
 
@@ -110,6 +127,10 @@ def nearby() -> Iterator[Workload]:
 
 def kinds() -> Iterator[Workload]:
     return (workload(name, layer, slices=True) for name, layer in KINDS.items())
+
+
+def narrow() -> Iterator[Workload]:
+    return each(NARROW)
 
 
 def in_float32() -> Iterator[Workload]:

@@ -77,6 +77,9 @@ class Parts:
         conv = self.conv(channels, outputs, size, stride, use_bias=False, **more)
         return Normed(conv, self.norm("BatchNorm", outputs, activation, momentum=0.9))
 
+    def shortcut(self, channels: int, outputs: int, stride: int) -> Normed | None:
+        return None if channels == outputs else self.normed("linear", channels, outputs, 1, stride)
+
     def layer_norm(self, channels: int) -> Layer:
         return nnx.LayerNorm(channels, **self.common)
 
@@ -101,7 +104,7 @@ class NormedResidual(Residual):
         return last(y, x if self.shortcut is None else self.shortcut(x))
 
 
-def _mean_of_pixels(x: jax.Array) -> jax.Array:
+def mean_of_pixels(x: jax.Array) -> jax.Array:
     return x.mean((1, 2))
 
 
@@ -109,39 +112,49 @@ def _max_pool(x: jax.Array) -> jax.Array:
     return nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
 
 
-def resnet50(layers: ModuleType) -> nnx.Module:
-    """He et al. 2016, with the stride in the 3 x 3 layers, as it is trained today."""
+def _bottleneck(parts: Parts, channels: int, width: int, stride: int) -> tuple[Layer, int]:
+    block = NormedResidual(
+        parts.normed("relu", channels, width, 1),
+        parts.normed("relu", width, width, 3, stride),
+        parts.normed("relu", width, 4 * width, 1),
+        shortcut=parts.shortcut(channels, 4 * width, stride),
+    )
+    return block, 4 * width
+
+
+def resnet(layers: ModuleType, block: Callable[..., tuple[Layer, int]] = _bottleneck) -> nnx.Module:
+    """ResNet-50 (He et al. 2016), with the stride in the 3 x 3 layers, as it is trained today.
+
+    Args:
+      block: Gives a block and the number of its outputs.
+    """
     parts, channels = Parts(layers, 2), 64
     path: list[Layer] = [parts.normed("relu", 3, channels, 7, 2), _max_pool]
     for width, blocks, first in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
         for stride in (first, *[1] * (blocks - 1)):
-            outputs = 4 * width
-            block = NormedResidual(
-                parts.normed("relu", channels, width, 1),
-                parts.normed("relu", width, width, 3, stride),
-                parts.normed("relu", width, outputs, 1),
-                shortcut=None
-                if channels == outputs
-                else parts.normed("linear", channels, outputs, 1, stride),
-            )
-            path, channels = [*path, block], outputs
-    return nnx.Sequential(*path, _mean_of_pixels, parts.linear(channels, CLASSES))
+            layer, channels = block(parts, channels, width, stride)
+            path.append(layer)
+    return nnx.Sequential(*path, mean_of_pixels, parts.linear(channels, CLASSES))
 
 
-def mobilenet_v2(layers: ModuleType) -> nnx.Module:
-    """Sandler et al. 2018, at width 1."""
-    parts, channels = Parts(layers, 2), 32
+def mobilenet_v2(layers: ModuleType, width: float = 1) -> nnx.Module:
+    """Sandler et al. 2018."""
+
+    def widened(channels: int) -> int:
+        return 8 * round(channels * width / 8)
+
+    parts, channels, last = Parts(layers, 2), widened(32), widened(1280)
     path: list[Layer] = [parts.normed("relu6", 3, channels, 3, 2)]
     stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
-    for outputs, blocks, first in stages:
+    for narrow, blocks, first in stages:
         for stride in (first, *[1] * (blocks - 1)):
-            inner = channels if outputs == 16 else 6 * channels
+            inner, outputs = channels if narrow == 16 else 6 * channels, widened(narrow)
             block = [] if inner == channels else [parts.normed("relu6", channels, inner, 1)]
             block += [parts.normed("relu6", inner, inner, 3, stride, feature_group_count=inner)]
             block += [parts.normed("linear", inner, outputs, 1)]
             path += [NormedResidual(*block)] if channels == outputs else block
             channels = outputs
-    head = parts.normed("relu6", channels, 1280, 1), _mean_of_pixels, parts.linear(1280, CLASSES)
+    head = parts.normed("relu6", channels, last, 1), mean_of_pixels, parts.linear(last, CLASSES)
     return nnx.Sequential(*path, *head)
 
 
@@ -171,7 +184,7 @@ def convnext_t(layers: ModuleType) -> nnx.Module:
             )
             for _ in range(blocks)
         ]
-    return nnx.Sequential(*path, _mean_of_pixels, parts.layer_norm(768), parts.linear(768, CLASSES))
+    return nnx.Sequential(*path, mean_of_pixels, parts.layer_norm(768), parts.linear(768, CLASSES))
 
 
 class WeightNorm(nnx.Module):

@@ -1,6 +1,7 @@
 """One training step of each whole model, as it is written or with the library's ops."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -13,7 +14,7 @@ from flax import nnx
 
 import jax_ops.nnx
 from benchmarks.harness.workload import ACCELERATED, FLAX, OURS
-from benchmarks.models import in_equinox, networks
+from benchmarks.models import in_equinox, networks, relatives
 
 SIDES = {FLAX: nnx, OURS: jax_ops.nnx, ACCELERATED: nnx}
 RATE = 1e-4  # So small that rounding does not drive the two sides apart in a few steps.
@@ -43,8 +44,9 @@ class Model:
         None if it has no layer that the library stands in for.
       accelerated: The same for `accelerate`, if that is another.
       labelled: Whether the loss takes class labels, or else an array like the result.
-      dtype: That of the inputs. Integers are tokens.
+      dtype: That of the inputs, and if it is float32 that of the layers. Integers are tokens.
       layers: Which of them are the library's on its side.
+      trains: Whether a step is one of training, or else of inference with its loss.
     """
 
     description: str
@@ -57,6 +59,7 @@ class Model:
     layers: str = "Convolutions, norms"
     accelerated: float | None = None
     dtype: str = "bfloat16"
+    trains: bool = True
 
     @property
     def targets(self) -> dict[str, float]:
@@ -66,7 +69,7 @@ class Model:
 
 
 IMAGES = 64, 224, 224, 3
-MODELS = {
+MAIN = {
     "model/unet3d": Model(
         "3-D U-Net, 2 x 96³",
         networks.unet3d,
@@ -103,7 +106,7 @@ MODELS = {
     ),
     "model/resnet50": Model(
         "ResNet-50, 64 x 224²",
-        networks.resnet50,
+        networks.resnet,
         IMAGES,
         optax.sgd(RATE, 0.9),
         1.23,
@@ -149,6 +152,45 @@ MODELS = {
 }
 
 
+def _like(name: str, description: str, **changes: Any) -> Model:
+    """It is timed under `accelerate` alone, which must not make it slower."""
+    changes |= {"description": description, "target": None, "accelerated": 1.0}
+    return dataclasses.replace(MAIN[f"model/{name}"], **changes)
+
+
+def _variants(*names: str) -> dict[str, Model]:
+    kinds: dict[str, Any] = {"float32": {"dtype": "float32"}, "inference": {"trains": False}}
+    return {
+        f"model/{name}-{kind}": _like(name, f"{MAIN[f'model/{name}'].description}, {kind}", **more)
+        for kind, more in kinds.items()
+        for name in names
+    }
+
+
+RELATIVES = {
+    "model/resnet34": _like("resnet50", "ResNet-34, 64 x 224²", build=relatives.resnet34),
+    "model/se-resnet50": _like("resnet50", "SE-ResNet-50, 64 x 224²", build=relatives.se_resnet50),
+    "model/preact-resnet50": _like(
+        "resnet50",
+        "ResNet-50 with pre-activation, 192 x 160²",
+        build=relatives.preactivated_resnet50,
+        shape=(192, 160, 160, 3),
+    ),
+    "model/mobilenet-v2-1.4": _like(
+        "mobilenet-v2",
+        "MobileNet-V2 at width 1.4, 24 x 224²",
+        build=functools.partial(networks.mobilenet_v2, width=1.4),
+        shape=(24, 224, 224, 3),
+    ),
+    "model/efficientnet-b0": _like(
+        "mobilenet-v2", "EfficientNet-B0, 64 x 224²", build=relatives.efficientnet_b0
+    ),
+    **_variants("mobilenet-v2", "resnet50", "yolov4", "sd-vae"),
+    "model/gpt2-inference": _like("gpt2", "GPT-2, 16 x 1024 tokens, inference", trains=False),
+}
+MODELS = MAIN | RELATIVES
+
+
 class Step:
     """A model's step, as a function of `(state, x, wanted)` that gives the next state and the loss.
 
@@ -159,6 +201,10 @@ class Step:
     def __init__(self, model: Model, side: str) -> None:
         self.model, self.side = model, side
         abstract = nnx.eval_shape(lambda: model.build(SIDES[side]))
+        if model.dtype == "float32":
+            abstract.set_attributes(dtype=jnp.float32, raise_if_not_found=False)
+        if not model.trains:
+            abstract.eval()
         parts: Any = nnx.split(abstract, nnx.Param, ...)
         self.graph, parameters, statistics = parts
         moments = jax.eval_shape(model.optimiser.init, parameters)
@@ -180,6 +226,8 @@ class Step:
             return self.model.loss(result, wanted), renewed
 
         function = jax_ops.accelerate(loss) if self.side == ACCELERATED else loss
+        if not self.model.trains:
+            return state, function(parameters)[0]
         (value, renewed), gradients = jax.value_and_grad(function, has_aux=True)(parameters)
         updates, moments = self.model.optimiser.update(gradients, moments, parameters)
         return jax.tree.leaves((optax.apply_updates(parameters, updates), renewed, moments)), value
@@ -201,7 +249,8 @@ class Step:
                 return normal(like, (like.shape[-1] / like.size) ** 0.5)
             if "'embedding'" in name or ("'weight'" in name and like.ndim > 1):
                 return normal(like, (like.shape[0] / like.size) ** 0.5)
-            return normal(like, 0.1) if "'bias'" in name else np.ones(like.shape, like.dtype)
+            small = "'bias'" in name or ("'mean'" in name and not self.model.trains)
+            return normal(like, 0.1) if small else np.ones(like.shape, like.dtype)
 
         state = jax.tree.leaves(jax.tree.map_with_path(initial, self.state[:2]))
         state += [np.zeros(like.shape, like.dtype) for like in jax.tree.leaves(self.state[2])]

@@ -1,9 +1,10 @@
 """The report's tables of whole models."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.harness import results
-from benchmarks.harness.workload import ACCELERATED, OURS
+from benchmarks.harness.workload import ACCELERATED
 from benchmarks.models import training
 from benchmarks.models.results import Sides
 from benchmarks.report import cells
@@ -29,44 +30,21 @@ def _speedup(times: float, sides: Sides) -> str:
     return cells.factor(times) + " (**losses differ**)" * (not sides.agree)
 
 
-def _summary(timed: dict[str, Sides], column: str) -> str:
+def headline(folder: Path) -> str:
+    """The wall times of the main models under `accelerate`."""
     return cells.table(
         [
             {
-                "Model": training.MODELS[name].description,
-                "Card": ", ".join(dict.fromkeys(cells.card(s["setting"]) for s in sides.both)),
+                "Model": _title(name, sides),
                 "As written, ms": cells.ms(sides.flax["ms"]),
-                f"{column}, ms": cells.ms(sides.ours["ms"]),
+                "With `accelerate`, ms": cells.ms(sides.ours["ms"]),
                 "Speed-up": _speedup(sides.flax["ms"] / sides.ours["ms"], sides),
                 "On the device alone": cells.factor(sides.speedup),
             }
-            for name, sides in timed.items()
+            for name, sides in _recorded(folder, ACCELERATED).items()
+            if name in training.MAIN
         ]
     )
-
-
-def headline(folder: Path) -> str:
-    """Wall times under `accelerate`. A model without one shows that with our layers, apart."""
-    accelerated = _recorded(folder, ACCELERATED)
-    layered = {n: sides for n, sides in _recorded(folder, OURS).items() if n not in accelerated}
-    step = "the wall time of one training step in bfloat16"
-    parts = []
-    if accelerated:
-        parts += [
-            f"This is {step}. The last column leaves out the time in which the GPU waits for the "
-            "host, which a larger batch hides.",
-            _summary(accelerated, "With `accelerate`"),
-        ]
-    if layered:
-        which = "These models have not" if accelerated else "No model has"
-        parts += [
-            f"{which} been timed under `accelerate` yet. The table below gives {step}, with "
-            "layers from `jax_ops.nnx` in place of Flax's:",
-            _summary(layered, "With our layers"),
-        ]
-    if untimed := len(training.MODELS.keys() - accelerated.keys() - layered.keys()):
-        parts.append(f"Not timed at all yet: {untimed} of the {len(training.MODELS)} models.")
-    return "\n\n".join(parts)
 
 
 def _line(sides: Sides, target: float) -> Line:
@@ -91,14 +69,14 @@ def _line(sides: Sides, target: float) -> Line:
     }
 
 
-def details(folder: Path, side: str) -> str:
+def details(folder: Path, side: str, models: Mapping[str, training.Model] = training.MAIN) -> str:
     """All that was measured of each model, as it is written and on that side."""
     timed = _recorded(folder, side)
     lines = [
         {"Model": _title(name, timed[name])} | _line(timed[name], model.targets[side])
         if name in timed
         else {"Model": model.description, "Wall time, ms": cells.NOT_TIMED}
-        for name, model in training.MODELS.items()
+        for name, model in models.items()
         if side in model.targets
     ]
     summed = any(results.SUMMED in each for sides in timed.values() for each in sides.both)

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.harness import results
 from benchmarks.harness.results import AHEAD, BEHIND, LEVEL, TIE, Row, judge, pair
 from benchmarks.harness.workload import ACCELERATED, OURS, PASSES, REFERENCE, Target
+from benchmarks.models import training
 from benchmarks.ops.tables import HEADLINE
 from benchmarks.report import cells, convolutions, models, recorded
 from benchmarks.report.cells import Line
@@ -200,6 +201,7 @@ def filled(text: str, tables: Tables, folder: Path = results.FOLDER) -> str:
         "catalogue": lambda: convolutions.catalogue(tables),
         "models": lambda: models.headline(folder),
         "models_accelerated": lambda: models.details(folder, ACCELERATED),
+        "models_relatives": lambda: models.details(folder, ACCELERATED, training.RELATIVES),
         "models_with_layers": lambda: models.details(folder, OURS),
     }
     return BLOCK.sub(lambda m: f"{m[1]}\n{blocks[m[2]]()}\n\n{m[3]}", text)

@@ -21,6 +21,10 @@ PARAMETERS = {
     "model/gpt2": 124_439_808,
     "model/equinox": 25_557_032,
     "model/sd-vae": 49_490_179 - 1_051_648,  # Less the attention layer.
+    "model/resnet34": 21_797_672,
+    "model/se-resnet50": 28_088_024,
+    "model/mobilenet-v2-1.4": 6_108_776,
+    "model/efficientnet-b0": 5_288_548,
 }
 
 

@@ -126,7 +126,7 @@ def record_side(folder, name, side, ms, wall, loss=1, seconds=None):
 
 
 def test_models_are_reported_once_both_sides_are_recorded(tmp_path):
-    count = sum(OURS in model.targets for model in training.MODELS.values())
+    count = sum(OURS in model.targets for model in training.MAIN.values())
     record_side(tmp_path, "model/unet3d", FLAX, 4, 5, seconds=60)
     assert models.details(tmp_path, OURS).count("not timed") == count
     record_side(tmp_path, "model/unet3d", OURS, 2, 3, loss=1.1)
@@ -138,25 +138,18 @@ def test_models_are_reported_once_both_sides_are_recorded(tmp_path):
     assert "at flax, at jax_ops" in text
 
 
-def test_the_headline_of_a_model_is_its_wall_time_under_accelerate_once_that_is_recorded(tmp_path):
-    for name in ("model/unet3d", "model/resnet50"):
+def test_the_headline_has_the_wall_time_of_each_main_model_under_accelerate(tmp_path):
+    for name in ("model/unet3d", "model/resnet50", "model/resnet34"):
         record_side(tmp_path, name, FLAX, 8, 12)
-        record_side(tmp_path, name, OURS, 5, 6)
-    text = models.headline(tmp_path)
-    assert text.startswith("No model has been timed under `accelerate`")
-    assert "With `accelerate`" not in text
-    assert f"{len(training.MODELS) - 2} of the {len(training.MODELS)} models" in text
-
+    record_side(tmp_path, "model/resnet50", OURS, 5, 6)
     record_side(tmp_path, "model/unet3d", ACCELERATED, 1, 4)
-    first, rest = models.headline(tmp_path).split("These models have not been timed")
-    assert all(cell in first for cell in ("With `accelerate`", "U-Net", "3.00x", "8.00x"))
-    assert all(cell in rest for cell in ("With our layers", "ResNet-50", "2.00x"))
-    assert "U-Net" not in rest
+    record_side(tmp_path, "model/resnet34", ACCELERATED, 1, 4)
+    text = models.headline(tmp_path)
+    assert all(cell in text for cell in ("U-Net", "3.00x", "8.00x"))
+    assert "ResNet" not in text
 
     record_side(tmp_path, "model/resnet50", ACCELERATED, 1, 4, loss=1.1)
-    text = models.headline(tmp_path)
-    assert "our layers" not in text
-    assert text.count("losses differ") == 1
+    assert models.headline(tmp_path).count("losses differ") == 1
 
 
 def test_convolutions_go_by_the_best_layout_of_torch():

@@ -128,20 +128,29 @@ def _derivative(subject: Subject, derivative: Function) -> None:
     """Forward mode or a second derivative: that of the reference, or a refusal with a remedy."""
     arrays = subject.resized(1)
 
-    def of(function: Function) -> Function:
-        op, _ = of_floats(_floating_results(function), arrays, subject.varied[:1])
-        return derivative(lambda x: sum(jnp.sin(result).sum() for result in op(x)))
+    def of_x(function: Function) -> Function:
+        return of_floats(_floating_results(function), arrays, subject.varied[:1])[0]
 
-    x, ours = arrays[subject.varied[0]], of(subject.op)
+    def of(function: Function, x: Any, weights: Any) -> Any:
+        def loss(x: Any) -> Any:
+            pairs = zip(weights, of_x(function)(x), strict=True)
+            return sum((weight * jnp.sin(result)).sum() for weight, result in pairs)
+
+        return derivative(loss)(x)
+
+    x, ours = arrays[subject.varied[0]], functools.partial(of, subject.op)
+    # `measure` disturbs these, and so finds the terms of cotangents that cancel, as in a norm.
+    ones = [np.ones(r.shape, r.dtype) for r in jax.eval_shape(of_x(subject.reference), x)]
     expected = None
     for function in (jax.jit(ours), ours)[: 1 + (subject.implementation == "cuda")]:
         try:
-            got = function(x)
+            got = function(x, ones)
         except TypeError as error:
             if not _is_refusal(subject, error):
                 raise
         else:
-            expected = expected or [measure(jax.jit(of(subject.reference)), x)]
+            theirs = jax.jit(functools.partial(of, subject.reference))
+            expected = expected or [measure(theirs, x, ones)]
             assert_close(got, expected)
 
 

@@ -108,7 +108,10 @@ __global__ void __launch_bounds__(kMostThreads, 1)
             const int count = count_of<N>(g, tables.summed(thread), kRegular ? 0 : place);
             return Moments<Real>{Real(count), mean, squares};
           },
-          [](int, Moments<Real> own) { return Part<Real>{own.count, own.mean, own.squares}; });
+          [&](int channel, Moments<Real> own) {
+            // So far the table holds the negated shift alone.
+            return Part<Real>{own.count, own.mean - tables.row(tables.kMean)[channel], own.squares};
+          });
     }
     if (g.loops == Loops::kFirst) return;
 
@@ -123,15 +126,23 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
     if (p.new_mean) {
       meet(g);
+      const auto moments = [](Part<Real> part) {
+        return Moments<Real>{part.at[0], part.at[1], part.at[2]};
+      };
+      if (p.channel_means && tile.band == 0) {
+        merge_parts</*kGroups=*/false>(p, g, tile, true, moments,
+                                       [&](Merged channel, const Moments<Real>& total) {
+                                         if (channel.leads)
+                                           p.channel_means[channel.index] = total.mean;
+                                       });
+      }
       merge_parts</*kGroups=*/true>(
-          p, g, tile, true,
-          [](Part<Real> part) { return Moments<Real>{part.at[0], part.at[1], part.at[2]}; },
-          [&](Merged group, const Moments<Real>& total) {
+          p, g, tile, true, moments, [&](Merged group, const Moments<Real>& total) {
             const Real variance = total.variance();
             const Real rate = rsqrt(variance + p.epsilon);
 #pragma unroll 1
             for (int own = group.first; own < group.end; own += group.step) {
-              tables.row(tables.kMean)[own] = total.mean, tables.row(tables.kFactor)[own] *= rate;
+              tables.row(tables.kMean)[own] += total.mean, tables.row(tables.kFactor)[own] *= rate;
             }
             if (group.leads) {
               p.new_mean[group.index] = total.mean, p.new_variance[group.index] = variance;

@@ -24,7 +24,7 @@ using norm::Options;
 
 // The buffers that both handlers take.
 struct Shared {
-  Buffer x, scale, bias, residual, mean, variance, signs, scratch;
+  Buffer x, scale, bias, residual, shift, mean, variance, signs, scratch;
 };
 
 template <typename Real>
@@ -50,6 +50,7 @@ norm::Problem<T> parse(const Shared& buffers, std::string_view formula, Options 
   p.residual = optional<T>("residual", buffers.residual, shape);
   p.scale = parameter<Real>("scale", buffers.scale, p);
   p.bias = parameter<Real>("bias", buffers.bias, p);
+  p.shift = parameter<Real>("shift", buffers.shift, p);
   p.mean = optional<Real>("mean", buffers.mean, {p.instances, p.groups()});
   if (p.mean) p.variance = array<Real>("variance", buffers.variance, {p.instances, p.groups()});
   p.signs =
@@ -62,18 +63,21 @@ norm::Problem<T> parse(const Shared& buffers, std::string_view formula, Options 
   return p;
 }
 
-void forward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer residual, Buffer mean,
-             Buffer variance, Output y, Output new_mean, Output new_variance, Output signs,
-             Output room, std::string_view formula, Options options, bool add_last) {
+void forward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer residual,
+             Buffer shift, Buffer mean, Buffer variance, Output y, Output new_mean,
+             Output new_variance, Output signs, Output channel_means, Output room,
+             std::string_view formula, Options options, bool add_last) {
   dispatch_float(x, [&](auto zero) {
     using T = decltype(zero);
-    norm::Forward<T> p{
-        parse<T>({x, scale, bias, residual, mean, variance, *signs, *room}, formula, options)};
+    norm::Forward<T> p{parse<T>({x, scale, bias, residual, shift, mean, variance, *signs, *room},
+                                formula, options)};
     const Shape statistics = {p.instances, p.groups()};
     p.add_last = add_last && p.residual;
     p.y = optional<T>("y", *y, shape_of(x, 4));
     if ((p.new_mean = optional<Compute<T>>("the new mean", *new_mean, statistics))) {
       p.new_variance = array<Compute<T>>("the new variance", *new_variance, statistics);
+      p.channel_means =
+          optional<Compute<T>>("the channels' means", *channel_means, {p.instances, p.channels});
       require(p.parts >= kPack<T>, "the scratch buffer is too small");
     }
     norm::forward(p, stream);
@@ -81,14 +85,15 @@ void forward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer re
 }
 
 void backward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer residual,
-              Buffer mean, Buffer variance, Buffer signs, Buffer cotangent, Buffer d_mean,
-              Buffer d_variance, Output d_x, Output d_scale, Output d_bias, Output d_residual,
-              Output room, std::string_view formula, Options options, bool fixed) {
+              Buffer shift, Buffer mean, Buffer variance, Buffer signs, Buffer cotangent,
+              Buffer d_mean, Buffer d_variance, Output d_x, Output d_scale, Output d_bias,
+              Output d_residual, Output room, std::string_view formula, Options options,
+              bool fixed) {
   dispatch_float(x, [&](auto zero) {
     using T = decltype(zero);
     using Real = Compute<T>;
-    norm::Backward<T> p{
-        parse<T>({x, scale, bias, residual, mean, variance, signs, *room}, formula, options)};
+    norm::Backward<T> p{parse<T>({x, scale, bias, residual, shift, mean, variance, signs, *room},
+                                 formula, options)};
     const Shape shape = shape_of(x, 4), statistics = {p.instances, p.groups()};
     p.fixed = fixed;
     p.cotangent = array<T>("cotangent", cotangent, shape);
@@ -110,13 +115,13 @@ void backward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer r
 
 // clang-format off
 JAX_OPS_HANDLER(norm_forward, forward,
-    .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-    .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>()
+    .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
+    .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>()
     .Attr<std::string_view>("formula").Attr<Options>("options").Attr<bool>("add_last"))
 
 JAX_OPS_HANDLER(norm_backward, backward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-    .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
+    .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
     .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>()
     .Attr<std::string_view>("formula").Attr<Options>("options").Attr<bool>("fixed"))
 // clang-format on

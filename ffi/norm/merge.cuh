@@ -17,8 +17,9 @@ class Tables {
  public:
   using Real = Compute<T>;
   static constexpr int N = kPack<T>;
-  // The numbers of each channel. `kRate` is the reciprocal of the standard deviation, and `kFactor`
-  // that times the scale. The last two belong to the backward pass.
+  // The numbers of each channel. `kMean` is less the shift. `kRate` is the reciprocal of the
+  // standard deviation, and `kFactor` that times the scale. The last two belong to the backward
+  // pass.
   enum Row { kMean, kFactor, kBias, kRate, kScale, kSlope, kOffset, kRows };
   static_assert(kRows <= kChannelNumbers);
 
@@ -69,7 +70,7 @@ __device__ __forceinline__ void load_channels(const Problem<T>& p, const Grid& g
     };
     const int64_t group = int64_t{tile.instance} * g.groups + g.by_group.quotient(channel);
     const Real scale = read(p.scale, 1), bias = read(p.bias, 0);
-    const Real mean = p.mean ? __ldg(p.mean + group) : 0;
+    const Real mean = (p.mean ? __ldg(p.mean + group) : 0) - read(p.shift, 0);
     const Real rate = p.mean ? rsqrt(__ldg(p.variance + group) + p.epsilon) : 1;
     tables.row(tables.kMean)[own] = mean, tables.row(tables.kFactor)[own] = rate * scale;
     tables.row(tables.kBias)[own] = bias, tables.row(tables.kRate)[own] = rate;

@@ -1,6 +1,9 @@
 // Batch and group norm with their activation: the problems and their launchers.
 //
 //   y = activation((x - mean) / sqrt(variance + epsilon) * scale + bias + residual)
+//
+// With a `shift`, x stands for x + shift throughout. That moves each channel's mean alone, so the
+// loops over the values never see it.
 #pragma once
 
 #include "activations/activations.h"
@@ -31,7 +34,7 @@ struct Problem : Layout {
   activations::Name name;
   Real alpha, epsilon;
   const T *x, *residual;
-  Parameter<Real> scale, bias;
+  Parameter<Real> scale, bias, shift;
   // (instances, groups). Without them, x is taken as it is.
   const Real *mean, *variance;
   // One byte for each pack of 16 bytes, whose bits say where the activation's input is positive.
@@ -48,6 +51,7 @@ struct Forward : Problem<T> {
   bool add_last;  // The residual is added after the activation. The backward pass then has none.
   // If they are wanted, the kernel makes the statistics, and uses those.
   Compute<T>*new_mean, *new_variance;
+  Compute<T>* channel_means;  // (instances, channels), which the shift's gradient needs.
 };
 
 template <typename T>

@@ -21,6 +21,13 @@ def oracle(*arrays, **options):
     return oracles.norm.norm(*arrays, **options)[:2]
 
 
+def shifted(function):
+    """The op or its oracle, with a shift as the fourth array."""
+    return lambda x, scale, bias, shift, *rest, **options: function(
+        x, scale, bias, *rest, shift=shift, **options
+    )
+
+
 def arrays(seed, shape, dtype="float32", channel_axis=-1, count=3, parameters="float32"):
     """The first `count` of x, scale, bias, residual, mean and variance."""
     x, residual = (normal(10 * seed + i, shape, dtype) for i in (0, 1))
@@ -30,7 +37,12 @@ def arrays(seed, shape, dtype="float32", channel_axis=-1, count=3, parameters="f
     return (x, scale, bias, residual, mean, variance)[:count]
 
 
-def expected(cotangent, *arrays, **options):
+def with_shift(seed, shape, dtype="float32", channel_axis=-1, count=3, each=False):
+    x, scale, bias, *rest = arrays(seed, shape, dtype, channel_axis, count)
+    return x, scale, bias, normal(10 * seed + 6, shape[:each] + scale.shape), *rest
+
+
+def expected(cotangent, *arrays, oracle=oracle, **options):
     def truth(cotangent, *arrays):
         with np.errstate(all="ignore"):
             return oracle(*arrays, cotangent=cotangent, **options)

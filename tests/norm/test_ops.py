@@ -85,6 +85,33 @@ def test_a_scale_and_bias_for_each_example(implementation, shapes, axis):
     check(implementation, arrays, groups=2, channel_axis=axis, activation="swish")
 
 
+@pytest.mark.parametrize("each", [False, True], ids=["shared", "for each example"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "groups", "dtype", "count"),
+    [
+        ((3, 20, 16), -1, 2, "bfloat16", 4),
+        ((2, 5, 7, 6), -1, 2, "float32", 3),
+        ((3, 6, 4, 5), 1, 3, "float32", 4),
+        ((2, 300, 24), -1, 1, "float16", 3),
+    ],
+)
+@pytest.mark.costly(6)
+def test_a_shift_in_front(route, shape, axis, groups, dtype, count, each):
+    arrays, cotangent = data.with_shift(0, shape, dtype, axis, count, each), normal(9, shape, dtype)
+    options = {"groups": groups, "channel_axis": axis, "activation": "relu"}
+    op = functools.partial(data.shifted(data.norm), implementation=route, **options)
+    wanted = data.expected(cotangent, *arrays, oracle=data.shifted(data.oracle), **options)
+    assert_close(jax.jit(with_gradients(op))(cotangent, *arrays), wanted)
+
+
+def test_an_instance_norm_cancels_its_shift(implementation):
+    arrays, cotangent = data.with_shift(0, (3, 20, 4)), normal(9, (3, 20, 4))
+    op = functools.partial(data.shifted(data.norm), groups=4, implementation=implementation)
+    y, (*gradients, d_shift) = jax.jit(with_gradients(op))(cotangent, *arrays)
+    assert_close((y, gradients), data.expected(cotangent, *arrays[:3], groups=4))
+    np.testing.assert_array_equal(d_shift, 0)
+
+
 def test_a_residual_of_another_dtype_is_not_rounded(implementation):
     x, scale, bias, residual = data.arrays(0, (3, 5, 8), count=4)
     check(implementation, (x.astype("bfloat16"), scale, bias, residual), activation="relu")
@@ -247,6 +274,7 @@ X = np.ones((2, 3, 4), "float32")
         ({"axis_name": "batch"}, ValueError, "axis_name must name axes"),
         ({"channel_axis": 0}, ValueError, "channel_axis must be"),
         ({"groups": 3}, ValueError, "groups must divide the 4 channels"),
+        ({"groups": 2, "shift": X[0]}, ValueError, r"shift must have shape \(4,\) or \(2, 4\)"),
         ({"groups": 0}, ValueError, "groups must be between"),
         ({"groups": 2, "bias": X[0]}, ValueError, r"bias must have shape \(4,\) or \(2, 4\)"),
     ],

@@ -13,6 +13,7 @@ def norm(
     *,
     cotangent,
     groups=None,
+    shift=None,
     activation="linear",
     alpha=None,
     add_last=False,
@@ -36,8 +37,9 @@ def norm(
         return np.broadcast_to(default if array is None else np.float64(array), rows.shape[::2])
 
     rows, g = by_channel(x), by_channel(cotangent)
+    rows = rows + per_example(shift, 0.0)[:, None]
     batch, _, channels = rows.shape
-    gain, shift = per_example(scale, 1.0)[:, None], per_example(bias, 0.0)[:, None]
+    gain, offset = per_example(scale, 1.0)[:, None], per_example(bias, 0.0)[:, None]
     size = channels // (groups or channels)
     sets = [
         (slice(None) if groups is None else slice(n, n + 1), slice(None), slice(c, c + size))
@@ -52,7 +54,7 @@ def norm(
             used[:, i] = rows[own].mean(), rows[own].var()
         unit[own] = (rows[own] - used[0, i]) / np.sqrt(used[1, i] + epsilon)
     added = 0 if residual is None else by_channel(residual)
-    y, slope = point(activation, unit * gain + shift + (0 if add_last else added), alpha)
+    y, slope = point(activation, unit * gain + offset + (0 if add_last else added), alpha)
     y = y + added if add_last else y
 
     d_z, d_x = slope * g, np.zeros_like(rows)
@@ -70,8 +72,8 @@ def norm(
 
     gradients = restored(d_x), of_parameter(d_z * unit, scale), of_parameter(d_z, bias)
     pairs = zip(
-        (*gradients, restored(g if add_last else d_z), *d_used),
-        (x, scale, bias, residual, mean, variance),
+        (*gradients, of_parameter(d_x, shift), restored(g if add_last else d_z), *d_used),
+        (x, scale, bias, shift, residual, mean, variance),
         strict=True,
     )
     return restored(y), [gradient for gradient, given in pairs if given is not None], used

@@ -10,6 +10,12 @@ def case(label, shape, dtype, count=3, channel_axis=-1, activation="swish", **op
     return Case(f"norm {label} {dtype}", op, make)
 
 
+def shifted(label, shape, dtype, channel_axis=-1, **options):
+    op = functools.partial(data.shifted(data.norm), channel_axis=channel_axis, **options)
+    make = functools.partial(data.with_shift, 0, shape, dtype, channel_axis, each=True)
+    return Case(f"norm shifted {label} {dtype}", op, make)
+
+
 def cases():
     planar = functools.partial(case, channel_axis=1)
     for dtype in ("float32", "bfloat16"):
@@ -25,5 +31,10 @@ def cases():
         yield planar("planes", (5, 6, 4000), dtype, count=4, activation="relu")
         yield planar("even planes", (16, 20, 14, 14), dtype)
         yield planar("odd planes", (6, 12, 7, 7), dtype, count=4, groups=3)
+        yield shifted("groups across tiles", (3, 500, 360), dtype, groups=2)
+        yield shifted("odd channels", (3, 1001, 21), dtype, groups=3)
+        yield shifted("planes", (5, 6, 4000), dtype, 1, groups=2)
+    yield shifted("rounds", (5, 40_000, 128), "bfloat16", groups=32)
+    yield shifted("wide", (1, 16, 400_000), "float32", groups=1)
     yield case("rounds", (5, 40_000, 128), "bfloat16", groups=32)
     yield case("more than the chip holds", (3, 333_333, 16), "float32")

@@ -10,6 +10,7 @@ import pytest
 from flax import linen
 from jax import lax
 
+import jax_ops.linen
 from jax_ops import accelerate
 from tests.helpers import lowered_text, normal
 from tests.rewrite.compare import (
@@ -87,6 +88,33 @@ def test_slopes_at_the_kinks(name):
     )
 
 
+@pytest.mark.parametrize("layer", [linen.GroupNorm, jax_ops.linen.GroupNorm])
+@pytest.mark.parametrize(
+    ("shape", "taken"), [((2, 1, 1, 6), True), ((2, 1, 1, 1), True), ((5, 1, 6), False)]
+)
+def test_a_group_norm_takes_a_bias_and_a_time_embedding(layer, shape, taken):
+    def block(x, kernel, bias, time):
+        y = convolve(x, kernel) + bias + time
+        return jax.nn.silu(layer(2, use_bias=False, use_scale=False).apply({}, y))
+
+    args = [normal(i, s) for i, s in enumerate([(2, 5, 5, 3), (3, 3, 3, 6), (6,), shape])]
+    assert calls(block, *args) == (
+        ["conv()", 'group_norm(groups=2, activation="silu", shift=...)']
+        if taken
+        else ["conv(bias=...)", 'group_norm(groups=2, activation="silu")']
+    )
+    assert_unchanged(block, *args)
+
+
+def test_a_group_norm_keeps_its_own_shift():
+    def block(x, bias, shift):
+        return jax.nn.relu(jax_ops.group_norm(x + bias, groups=2, shift=shift))
+
+    args = normal(0, (2, 20, 6)), normal(1, (6,)), normal(2, (2, 6))
+    assert calls(block, *args) == ['group_norm(groups=2, activation="relu", shift=...)']
+    assert_unchanged(block, *args)
+
+
 def norm_program(rng):
     """All axes have one length, so that a mix-up of them is no error."""
     over = rng.choice([(0, 1, 2), (0, 2, 3), (1, 2), (2, 3), (1, 2, 3), (0, 1, 2), (3,), (0, 2)])
@@ -142,10 +170,10 @@ def norm_program(rng):
         turned=lambda y, s, b, z: y * s + z.swapaxes(1, 3) + b,
     )
     function, shown = rng.choice([*TAKEN.values(), *LEFT.values()]), rng.randrange(5)
-    shifted, shortcut = rng.random() < 0.4, rng.random() < 0.4
+    shifts, shortcut = rng.choice([0, 0, 1, 2]), rng.random() < 0.4
 
     def program(x, z, scale, bias):
-        x = x + bias if shifted else x
+        x = sum([bias, scale][:shifts], x)
         parts = [a.reshape(4, 4, 4, 2, 2) if grouped else a for a in (x, z)]
         m = centre(*parts)
         v = spread(parts[0], m)

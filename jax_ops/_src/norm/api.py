@@ -114,6 +114,7 @@ def group_norm(
     bias: ArrayLike | None = None,
     *,
     groups: int,
+    shift: ArrayLike | None = None,
     activation: str = "linear",
     alpha: float | None = None,
     residual: ArrayLike | None = None,
@@ -130,6 +131,8 @@ def group_norm(
       scale: `(C,)`, `(N, C)` for one that depends on the example, or None for 1.
       bias: The same, or None for 0.
       groups: The number of blocks of consecutive channels. With `C` it is instance norm.
+      shift: `(C,)` or `(N, C)`, to add to `x` first, such as a convolution's bias or a time
+        embedding. Neither the sum nor its gradient then takes a pass over the data.
       implementation: `"cuda"` or `"xla"`. None takes the kernels, unless an example has fewer than
         16 pixels.
 
@@ -144,7 +147,10 @@ def group_norm(
     groups = checks.integer("groups", groups, 1)
     if channels % groups:
         raise ValueError(f"groups must divide the {channels} channels of x, got {groups}")
-    given = given._replace(**_parameters([(channels,), (batch, channels)], scale=scale, bias=bias))
+    shapes = (channels,), (batch, channels)
+    given = given._replace(**_parameters(shapes, scale=scale, bias=bias, shift=shift))
+    if given.shift is not None and groups == channels:  # The mean cancels all of it but a NaN.
+        given = given._replace(shift=0 * given.shift)
     options = _options(given, groups, activation, alpha, epsilon, last, add_last)
     return evaluate(options, checks.implementation(implementation), given)[0]
 

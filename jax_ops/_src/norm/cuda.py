@@ -18,10 +18,11 @@ from jax_ops._src.core import checks, extension, sharding
 from jax_ops._src.core.op import Arrays
 from jax_ops._src.core.vmap import fold, unfold, vmap_size_of
 from jax_ops._src.norm import reference
-from jax_ops._src.norm.options import Operands, Options, pack
+from jax_ops._src.norm.options import Extra, Operands, Options, pack
 
 # Room for blocks' partial results, for each channel. The kernels use no more blocks than that.
 LEAST_PARTS, MOST_PARTS, VALUES_OF_A_PART = 16, 1024, 128
+NO_EXTRA = Extra(False, False)
 
 
 class _Call:
@@ -46,6 +47,7 @@ class _Call:
             self.parameter(given.scale),
             self.parameter(given.bias),
             self.like_x(given.residual),
+            self.parameter(given.shift),
         ]
 
     def like_x(self, array: jax.Array | None) -> jax.Array:
@@ -87,11 +89,12 @@ class _Call:
         )
         return list(sharding.vary_like(found, self.operands))
 
-    def forward(self, statistics: Arrays, result: bool, signs: bool) -> list[jax.Array]:
-        """The result, the mean, the variance and the signs. Given no statistics, it makes them."""
+    def forward(self, statistics: Arrays, result: bool, extra: Extra) -> list[jax.Array]:
+        """The result, the mean, the variance and `Extra`. Given no statistics, it makes them."""
         made = (self.instances, self.groups), self.real, not statistics
-        packs = (math.prod(self.shape) // pack(self.x),), np.uint8, signs
-        types = (self.shape, self.x.dtype, result), made, made, packs
+        packs = (math.prod(self.shape) // pack(self.x),), np.uint8, extra.signs
+        means = (self.instances, self.channels), self.real, extra.means
+        types = (self.shape, self.x.dtype, result), made, made, packs, means
         given = map(self.statistic, statistics or (None, None))
         add_last = self.options.add_last
         return self.run("norm_forward", types, *given, sums=not statistics, add_last=add_last)
@@ -109,7 +112,7 @@ class _Call:
 
 def statistics(options: Options, x: jax.Array) -> Arrays:
     """The mean and the variance of the whole batch."""
-    _, mean, variance, _ = _Call(options, Operands(x)).forward([], result=False, signs=False)
+    _, mean, variance, *_ = _Call(options, Operands(x)).forward([], result=False, extra=NO_EXTRA)
     if options.names:
         return reference.moments(mean, options.names, variances=variance)
     return mean, variance
@@ -121,20 +124,42 @@ def forward(options: Options, vmap_sizes: Sequence[int], *args: jax.Array) -> Ar
     known = [given.mean, given.variance] if options.has.mean else []
     if options.names:  # The devices exchange their statistics between two launches.
         known = list(statistics(options, given.x))
-    signs = options.signs and len(vmap_sizes) == (2 if options.has.mean else 4)
-    y, *made, bits = call.forward(known, result=True, signs=signs)
+    extra = options.extra if len(vmap_sizes) > (1 if options.has.mean else 3) else NO_EXTRA
+    y, *made, signs, means = call.forward(known, result=True, extra=extra)
 
     shape = call.vmap_size, *given.x.shape[1:]
     results = [y.reshape(shape)]
     if not options.has.mean:
         examples = shape[:1] if options.groups is None else shape[:2]
         results += [array.reshape(*examples, call.groups) for array in known or made]
-    return [*results, bits.reshape(*shape[:-1], shape[-1] // pack(y))] if signs else results
+    shapes = Extra((*shape[:-1], shape[-1] // pack(y)), (*shape[:2], call.channels))
+    pairs = compress(zip((signs, means), shapes, strict=True), extra)
+    return [*results, *(array.reshape(own) for array, own in pairs)]
+
+
+def _of_shift(call: _Call, saved: Operands, means: jax.Array, *sums: jax.Array) -> jax.Array:
+    """A channel's sum of the gradient of `x`, from its sums for the scale and the bias."""
+    shape = call.vmap_size, call.examples, call.groups, call.channels // call.groups
+
+    def by_group(array: jax.Array) -> jax.Array:
+        array = array if array.ndim == 3 else array[:, None]
+        return array.reshape(*array.shape[:2], *shape[2:])
+
+    scale = 1 if saved.scale is None else by_group(saved.scale)
+    weighted, plain = (scale * array.reshape(shape) for array in sums)
+    rate = lax.rsqrt(saved.variance + call.options.epsilon)[..., None]
+    distance = (by_group(means) - saved.mean[..., None]) * rate
+    return rate * (
+        plain - plain.mean(3, keepdims=True) - distance * weighted.mean(3, keepdims=True)
+    )
 
 
 def backward(options: Options, vmap_sizes: Sequence[int | None], *args: Any) -> Arrays:
-    saved, signs, (d_y, *d_statistics) = options.saved(args)
-    call, lengths = _Call(options, saved, signs, d_y, *d_statistics), options.operands(vmap_sizes)
+    saved, (signs, means), (d_y, *d_statistics) = options.saved(args)
+    call, lengths = (
+        _Call(options, saved, signs, means, d_y, *d_statistics),
+        options.operands(vmap_sizes),
+    )
     wanted = Operands(*(length is not None for length in lengths))
     d_y = jnp.zeros_like(saved.x) if d_y is None else d_y
     d_statistics = d_statistics or [None, None]
@@ -176,6 +201,9 @@ def backward(options: Options, vmap_sizes: Sequence[int | None], *args: Any) -> 
         of_parameter(d_scale, saved.scale),
         of_parameter(d_bias, saved.bias),
         arrays[-1] if linear else d_residual,
+        of_parameter(_of_shift(call, saved, means, d_scale, d_bias), saved.shift)
+        if wanted.shift
+        else None,
         *(through_statistics(d_scale, d_bias) if options.has.mean else ()),
     )
     triples = compress(

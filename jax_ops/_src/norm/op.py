@@ -11,7 +11,7 @@ from jax_ops._src.core import dispatch
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.op import Arrays, Axes, Op, Residuals, ShardedReduction
 from jax_ops._src.norm import cuda, reference
-from jax_ops._src.norm.options import BY_SIGN, Operands, Options, pack
+from jax_ops._src.norm.options import BY_SIGN, Extra, Operands, Options, pack
 
 # A block takes the pixels of one example's channels. With fewer, most of its threads are idle.
 LEAST_PIXELS = 16
@@ -26,15 +26,15 @@ def on_batch_shards(op: Op, names: Axes) -> Op:
 
 def _residuals(options: Options, data: Axes) -> Residuals:
     results = (False,) if options.has.mean else (False, True, True)
-    signs = ((*data[:-1], "pack"),) * options.signs
+    extra = compress(Extra((*data[:-1], "pack"), ("batch", "channel")), options.extra)
     kept = (*compress(options.kept, options.given), *results)
-    return Residuals(kept, signs, reference.tangent, reference.pullback)
+    return Residuals(kept, tuple(extra), reference.tangent, reference.pullback)
 
 
 def _is_faster_on_xla(options: Options, x: jax.Array) -> bool:
     if options.has.mean:  # Then the op is elementwise, and XLA fuses it into its neighbours.
         return options.activation not in CURVED
-    pixels = x.shape[1 if options.channels_last else 2]
+    pixels = x.shape[options.pixel_axis]
     if not isinstance(pixels, int):
         return False
     planes = pixels > 1 and not options.channels_last

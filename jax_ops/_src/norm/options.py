@@ -19,8 +19,21 @@ class Operands(NamedTuple):
     scale: Any = None
     bias: Any = None
     residual: Any = None
+    shift: Any = None
     mean: Any = None
     variance: Any = None
+
+
+class Extra(NamedTuple):
+    """What the forward pass may make for the backward pass alone.
+
+    Attributes:
+      signs: Those of the activation's input, in a byte for each pack.
+      means: (batch, channels), of `x` with its shift.
+    """
+
+    signs: Any
+    means: Any
 
 
 def pack(x: jax.Array) -> int:
@@ -57,6 +70,10 @@ class Options:
         return Operands(*self.given)
 
     @property
+    def pixel_axis(self) -> int:
+        return 1 if self.channels_last else 2
+
+    @property
     def differentiable(self) -> int:
         """How many results have a gradient. A group norm's statistics are not shown to callers."""
         return 3 if self.groups is None and not self.has.mean else 1
@@ -71,11 +88,16 @@ class Options:
         needs_residual = not self.signs and not self.residual_is_linear
         return tuple(self.has._replace(residual=self.has.residual and needs_residual))
 
+    @property
+    def extra(self) -> Extra:
+        """Which of `Extra` it reads."""
+        return Extra(self.signs, self.has.shift)
+
     def operands(self, args: Sequence[Any]) -> Operands:
         return Operands(*merge(self.given, args))
 
-    def saved(self, args: Sequence[Any]) -> tuple[Operands, Any, Sequence[Any]]:
-        """Splits the residuals off: the operands with their statistics, any signs, and the rest."""
-        kept = (*self.kept[:-2], True, True, self.signs)
-        *operands, signs = merge(kept, args)
-        return Operands(*operands), signs, args[sum(kept) :]
+    def saved(self, args: Sequence[Any]) -> tuple[Operands, Extra, Sequence[Any]]:
+        """Splits the residuals off: the operands with their statistics, `Extra`, and the rest."""
+        kept = (*self.kept[:-2], True, True, *self.extra)
+        *operands, signs, means = merge(kept, args)
+        return Operands(*operands), Extra(signs, means), args[sum(kept) :]

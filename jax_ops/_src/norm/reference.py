@@ -47,17 +47,21 @@ def moments(
 
 def _along(options: Options, per_channel: jax.Array) -> jax.Array:
     """An array `(channels,)` or `(batch, channels)`, so that it broadcasts against `x`."""
-    return jnp.expand_dims(jnp.atleast_2d(per_channel), 1 if options.channels_last else 2)
+    return jnp.expand_dims(jnp.atleast_2d(per_channel), options.pixel_axis)
 
 
 def _activated(options: Options, x: jax.Array, z: jax.Array) -> jax.Array:
     return activations.behind_parameters(options.activation, options.alpha, x.dtype, z)
 
 
+def _shifted(options: Options, given: Operands) -> jax.Array:
+    x = given.x.astype(checks.compute_dtype(given.x))
+    return x if given.shift is None else x + _along(options, given.shift)
+
+
 def _standardised(options: Options, given: Operands) -> Arrays:
     """What the residual is added to, the mean and the variance."""
-    x = given.x.astype(checks.compute_dtype(given.x))
-    pixel_axis, groups = 1 if options.channels_last else 2, options.groups
+    x, pixel_axis, groups = _shifted(options, given), options.pixel_axis, options.groups
     batch, pixels, channels = x.shape[0], x.shape[pixel_axis], x.shape[3 - pixel_axis]
 
     def average(values: jax.Array) -> jax.Array:
@@ -94,6 +98,8 @@ def norm(options: Options, *args: jax.Array) -> Arrays:
         size = pack(given.x)
         bits = (z > 0).reshape(*z.shape[:2], z.shape[2] // size, size).astype("uint8")
         results.append((bits << _places(size)).sum(3, "uint8"))
+    if options.has.shift:
+        results.append(_shifted(options, given).mean(options.pixel_axis))
     return results
 
 
@@ -123,7 +129,7 @@ def _before_the_residual(options: Options, saved: Operands, varied: Operands) ->
 
 def tangent(options: Options, *args: Any) -> Arrays:
     """For a call that has not kept its residual."""
-    saved, signs, rest = options.saved(args)
+    saved, (signs, _), rest = options.saved(args)
     tangents = options.operands(rest)
     varied = Operands(*(t is not None for t in tangents))
     function, at = _before_the_residual(options, saved, varied)
@@ -136,7 +142,7 @@ def tangent(options: Options, *args: Any) -> Arrays:
 
 def pullback(options: Options, *args: Any) -> Arrays:
     """The transpose of `tangent`."""
-    saved, signs, cotangents = options.saved(args)
+    saved, (signs, _), cotangents = options.saved(args)
     function, at = _before_the_residual(options, saved, options.has)
     results, pull = jax.vjp(function, *at)
     pairs = zip(cotangents, results, strict=True)

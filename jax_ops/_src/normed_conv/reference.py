@@ -18,7 +18,15 @@ def _compose(convolve: Callable[..., Arrays], options: Options, *args: jax.Array
     given = options.operands(args)
     a = given.x if given.joined is None else jnp.concatenate([given.x, given.joined], -1)
     if options.norm:
-        operands = a, given.scale, given.bias, given.residual, given.mean, given.variance
+        operands: tuple = (
+            a,
+            given.scale,
+            given.bias,
+            given.residual,
+            None,
+            given.mean,
+            given.variance,
+        )
         flat = (
             o.reshape(a.shape[0], -1, a.shape[3]) if o.ndim > 1 else o
             for o in compress(operands, options.norm.given)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,7 @@ LAYOUTS = (
     ("(?P<batch>[kK]*?)(?P<groups>K|k(?=r)|(?=R))(?P<within>R*)(?P<pixels>r+)", False, False),
 )
 ONE_EXAMPLE = "(?P<groups>K+)(?P<pixels>r+)", True, False  # With given statistics.
+MOST_SHIFTS = 3
 
 
 class _Layout(NamedTuple):
@@ -72,22 +74,24 @@ def _find(root: Term, behind: Activation, shortcut: Term | None) -> Found:
             options = {} if behind.name == "linear" else {"activation": behind.name}
             more = {"alpha": behind.alpha, "add_last": shortcut is not None}
             options |= {name: value for name, value in more.items() if value}
-            for each in *_before_shift(found), found:
+            for each in _before_shifts(found, layout):
                 yield _replacement(root, each, layout, stages, residual, options)
 
 
-def _before_shift(found: Normalised) -> list[Normalised]:
-    """The same norm from before a bias that only moves its mean, such as a convolution's.
+def _before_shifts(found: Normalised, layout: _Layout) -> Iterator[Normalised]:
+    """The same norm from before sums that only move each channel, the earliest first, and itself.
 
-    The gradient of that bias then takes no pass over the data.
+    Such are a convolution's bias and a time embedding. Their gradients then take no pass.
     """
-    if found.over is None:
-        return []
-    return [
-        found._replace(x=x, shift=shift)
-        for x, shift in found.x.either_way("add")
-        if x.covers(found.x) and set(shift.axes).isdisjoint(axes.flat(found.over))
-    ]
+    pixels = layout.pixels + layout.batch * layout.over_batch
+    for x, shift in found.x.either_way("add") if len(found.shifts) < MOST_SHIFTS else ():
+        if found.over is not None and x.covers(found.x) and not _varies(shift, pixels):
+            yield from _before_shifts(found._replace(x=x, shifts=(*found.shifts, shift)), layout)
+    yield found
+
+
+def _varies(term: Term, along: Axes) -> bool:
+    return not set(term.axes).isdisjoint(axes.flat(along))
 
 
 def _split(stages: Stages, root: Term) -> tuple[Stages, Term | None]:
@@ -174,16 +178,24 @@ class Norm:
         return self.found.statistics if self.layout.over_batch and not self.given else ()
 
     @property
+    def shifts(self) -> Stages:
+        """Those that the mean does not cancel."""
+        return tuple(("add", t) for t in self.found.shifts if _varies(t, self.layout.within))
+
+    @property
     def implementation(self) -> Implementation:
         return self.found.implementation
+
+    def parameters(self, stages: Stages, values: Values, x: jax.Array) -> list[Any]:
+        conditioned = any(axes.without(term.axes, self.channels) for _, term in stages)
+        each = [self.layout.batch, self.channels] if conditioned else [self.channels]
+        return _scale_and_bias(stages, values, each, checks.compute_dtype(x))
 
     def arguments(self, values: Values) -> tuple[list[Any], dict[str, Any]]:
         """`x`, the scale and the bias, and the keywords that both ops take."""
         dtype = checks.common_dtype(self.x.dtype, self.root.dtype)
         x = self.x.read(values, *self.data).astype(dtype)
-        conditioned = any(axes.without(term.axes, self.channels) for _, term in self.stages)
-        each = [self.layout.batch, self.channels] if conditioned else [self.channels]
-        return [x, *_scale_and_bias(self.stages, values, each, checks.compute_dtype(x))], {
+        return [x, *self.parameters(self.stages, values, x)], {
             **self.options,
             "residual": self.residual and self.residual.read(values, *self.data),
             "epsilon": self.found.epsilon,
@@ -192,6 +204,7 @@ class Norm:
 
     def build(self, values: Values, implementation: Implementation) -> list[jax.Array]:
         args, keywords = self.arguments(values)
+        _, keywords["shift"] = self.parameters(self.shifts, values, args[0])
         y = group_norm(*args, **keywords, implementation=implementation or self.implementation)
         return [self.root.placed(y, self.data)]
 
@@ -216,8 +229,8 @@ class BatchNorm(Norm):
 
     def shared(self, values: Values, mean: jax.Array, variance: jax.Array) -> list[jax.Array]:
         """The arrays of `made`."""
-        if self.found.shift:
-            mean += self.found.shift.read(values, self.channels).astype(mean.dtype)
+        for shift in self.found.shifts:
+            mean += shift.read(values, self.channels).astype(mean.dtype)
         pairs = zip(self.made, (mean, variance), strict=False)
         return [term.placed(array, [self.channels]) for term, array in pairs]
 
@@ -237,10 +250,12 @@ def _replacement(
 ) -> Replacement:
     # Flax rounds float32 parameters to the result's type. To widen them again takes a kernel each.
     stages = tuple((op, term.unrounded) for op, term in stages)
+    found = found._replace(shifts=tuple(term.unrounded for term in found.shifts))
     name, kind = ("batch_norm", BatchNorm) if layout.over_batch else ("group_norm", Norm)
     options = options if layout.over_batch else {"groups": axes.size(layout.groups), **options}
     norm = kind(root, found, layout, stages, residual, options)
-    text = call(name, statistics=... if norm.given else None, **options, residual=residual and ...)
-    terms = found.x, *(term for _, term in stages), *norm.given, residual, found.shift
+    arrays = {"shift": ... if norm.shifts else None, "residual": residual and ...}
+    text = call(name, statistics=... if norm.given else None, **options, **arrays)
+    terms = found.x, *(term for _, term in stages), *norm.given, residual, *found.shifts
     inputs, also = [t.node for t in terms if t], [t.node for t in norm.made]
     return Replacement(found.subject, text, inputs, norm.build, also, norm)

@@ -37,7 +37,7 @@ class Normalised(NamedTuple):
       stages: What follows, in order.
       own_stages: If the program calls this library's norm, how many of them that call has.
       implementation: That call's.
-      shift: What the program adds to `x` first, if that is the same along `over`.
+      shifts: What the program adds to `x` first, if that is the same for all pixels.
     """
 
     subject: Node
@@ -48,7 +48,7 @@ class Normalised(NamedTuple):
     stages: Stages
     own_stages: int | None = None
     implementation: Implementation = None
-    shift: Term | None = None
+    shifts: tuple[Term, ...] = ()
 
 
 def normalised(term: Term, stages: Stages = ()) -> Iterator[Normalised | Refusal]:
@@ -155,4 +155,5 @@ def _ours(term: Term, stages: Stages) -> Iterator[Normalised]:
         over, statistics = pixels + within, ()
     if given.x.covers(term):
         found = Normalised(node, given.x, over, statistics, options.epsilon, inside + stages)
+        found = found._replace(shifts=(given.shift,) if given.shift else ())
         yield found._replace(own_stages=len(inside), implementation=call.implementation)

@@ -1,19 +1,21 @@
 """Times a training step of whole models, with Flax's layers, with ours, and under accelerate.
 
-Each model and side compiles in a process of its own, all at once. Then they take turns on the GPU.
-The figures are merged into the output file. With a compilation cache, a side takes the algorithms
-that XLA has chosen for that model in earlier runs, and compiles much faster.
+Each model and side compiles in a process of its own, as many at once as the machine has room for.
+Then they take turns on the GPU. The figures are merged into the output file. With a compilation
+cache, a side takes the algorithms that XLA has chosen for it before, and compiles much faster.
 """
 
 import argparse
 import contextlib
 import hashlib
+import math
 import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent import futures
+from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ from benchmarks.models.results import Sides, merged
 
 CHECKED_STEPS = 3
 QUEUE_SECONDS = 0.1
+Pair = tuple[str, str]  # A model and a side.
 
 
 class Side:
@@ -75,10 +78,10 @@ class Side:
 _side: Side  # In a worker.
 
 
-def _compile(name: str, side: str) -> None:
+def _compile(name: str, side: str) -> float | None:
     global _side
     _side = Side(training.MODELS[name], side)
-    print(f"{name}, {side}: compiled, cold in {_side.compile_seconds} s", flush=True)
+    return _side.compile_seconds
 
 
 def _call(method: str) -> Any:
@@ -98,43 +101,62 @@ def _progress(figures: dict[str, Any]) -> str:
     )
 
 
+def _loaded(
+    pairs: Sequence[Pair], folder: Path, limit: float | None, failures: dict[str, str]
+) -> Iterator[tuple[Pair, Executor]]:
+    """Once all are compiled, gives the process that holds each step, until the next is asked for.
+
+    A process that can be timed never hands memory back, and trying cuDNN's algorithms takes many
+    GB. So a frugal process compiles each step first, and leaves it in the cache.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start(pair: Pair, frugal: bool) -> tuple[Executor, Future]:
+            worker = stack.enter_context(workers.process(folder.joinpath(*pair), frugal=frugal))
+            return worker, worker.submit(os.getpid)
+
+        first, second = ({pair: start(pair, frugal) for pair in pairs} for frugal in (True, False))
+        jobs = {first[pair][0].submit(_compile, *pair): pair for pair in pairs}
+        loads = {}
+        with contextlib.suppress(TimeoutError):
+            for job in futures.as_completed(list(jobs), limit):
+                pair = jobs.pop(job)
+                with measure.recording(failures, ", ".join(pair)):
+                    print(f"{', '.join(pair)}: compiled, cold in {job.result()} s", flush=True)
+                    loads[pair] = second[pair][0].submit(_compile, *pair)
+                first[pair][0].shutdown(wait=False)
+        for pair in jobs.values():
+            os.kill(first[pair][1].result(), signal.SIGKILL)
+            failures[", ".join(pair)] = f"not compiled within {limit} s"
+        futures.wait(loads.values())
+        for pair in filter(loads.__contains__, pairs):
+            with measure.recording(failures, ", ".join(pair)):
+                loads[pair].result()
+                yield pair, second[pair][0]
+            second[pair][0].shutdown()  # The next step needs its memory.
+
+
 def time_models(
-    path: Path,
-    pairs: Sequence[tuple[str, str]],
-    commit: str,
-    kernels: int = 0,
-    limit: float | None = None,
+    path: Path, pairs: Sequence[Pair], commit: str, kernels: int = 0, limit: float | None = None
 ) -> dict[str, str]:
     """Times each model and side, saves after each, and gives what failed."""
-    saved, kept, setting = results.read(path), cache.kept(), run.setting(commit)
+    saved, setting = results.read(path), run.setting(commit)
     failures: dict[str, str] = {}
-    with contextlib.ExitStack() as stack:
-        own = {
-            pair: stack.enter_context(workers.process(kept and kept / pair[0], frugal=False))
-            for pair in pairs
-        }
-        ids = {pair: worker.submit(os.getpid) for pair, worker in own.items()}
-        jobs = {pair: worker.submit(_compile, *pair) for pair, worker in own.items()}
-        late = futures.wait(jobs.values(), limit).not_done
-        for pair in pairs:
-            if jobs[pair] in late:
-                os.kill(ids[pair].result(), signal.SIGKILL)
-                failures[", ".join(pair)] = f"not compiled within {limit} s"
-
-        for (name, side), worker in own.items():
+    size = math.ceil(len(pairs) / math.ceil(len(pairs) / max(workers.default_count(), 1)))
+    with cache.shared() as folder:
+        batches = (pairs[start : start + size] for start in range(0, len(pairs), size))
+        steps = (step for batch in batches for step in _loaded(batch, folder, limit, failures))
+        for (name, side), worker in steps:
             with measure.recording(failures, f"{name}, {side}"):
-                if jobs[name, side] not in late:
-                    jobs[name, side].result()
-                    figures = worker.submit(_call, "measure").result() | {"setting": setting}
-                    with measure.recording(failures, f"{name}, {side}, profiler"):
-                        found = worker.submit(_call, "kernels").result()
-                        figures["device_ms"] = device.milliseconds(found)
-                        if kernels:
-                            print(f"{name}, {side}:\n{device.listing(found, kernels)}")
-                    saved[name] = merged(saved.get(name), _entry(name, side, figures))
-                    results.save(saved, path)
-                    print(f"{name}, {side}: {_progress(figures)}", flush=True)
-            worker.shutdown()  # The next step needs its memory.
+                figures = worker.submit(_call, "measure").result() | {"setting": setting}
+                with measure.recording(failures, f"{name}, {side}, profiler"):
+                    found = worker.submit(_call, "kernels").result()
+                    figures["device_ms"] = device.milliseconds(found)
+                    if kernels:
+                        print(f"{name}, {side}:\n{device.listing(found, kernels)}")
+                saved[name] = merged(saved.get(name), _entry(name, side, figures))
+                results.save(saved, path)
+                print(f"{name}, {side}: {_progress(figures)}", flush=True)
     recorded = results.recorded()
     for name in dict.fromkeys(name for name, _ in pairs if name in saved):
         # A side that was left out is compared by its recorded figures.
@@ -163,6 +185,8 @@ def main(arguments: Sequence[str]) -> None:
     sides = [options.side] if options.side else list(training.SIDES)
     models = {f"model/{name}": training.MODELS[f"model/{name}"] for name in names}
     pairs = [(n, side) for n, m in models.items() for side in sides if side in (FLAX, *m.targets)]
+    if not pairs:
+        parser.error(f"none of these models has the side {options.side}")
     commit = options.commit or run.commit()
     if failures := time_models(
         options.output, pairs, commit, options.kernels, options.compile_limit

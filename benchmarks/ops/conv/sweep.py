@@ -43,7 +43,7 @@ def _may_win(p: Pass, form: str) -> bool:
         "folded": 8 < channels < 32,
         "interleaved": p.groups == 1 and p.wanted == KERNEL,
         "flat": p.groups == 1 and channels >= 32,
-        "narrow": channels > 1 or p.groups == 1,
+        "narrow": max(p.fans) > 1 or p.groups == 1,
     }
     return reasons.get(form, True) or form == rule.choose(p)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_ops._src.conv import forms, kernels, reference, rule
 from jax_ops._src.conv.options import Options
@@ -118,6 +119,11 @@ def _both_at_once(options: Options, arrays: Operands, lengths: Sequence[int]) ->
 
 def backward(options: Options, vmap_sizes: Sequence[int | None], *arrays: jax.Array) -> Arrays:
     (x, kernel, *bias, cotangent), places = arrays, _places(options)
+    patches = options.patches
+    if options.for_optimizer and not patches.channels_last and patches.window.taps == 1:
+        # XLA transposes this kernel for the input's gradient. It would do that in the optimizer's
+        # update, which reads the parameter too, and could then not update in place.
+        kernel = lax.optimization_barrier(kernel)
     operands = Operands(*((x, kernel, cotangent)[i] for i in places))
     wanted = {place: n for place, n in zip(places, vmap_sizes[:2], strict=False) if n is not None}
     gradients = _both_at_once(options, operands, [*wanted.values()]) if len(wanted) == 2 else None
@@ -125,7 +131,7 @@ def backward(options: Options, vmap_sizes: Sequence[int | None], *arrays: jax.Ar
     if not bias or vmap_sizes[2] is None:
         return tuple(gradients)
     # XLA fuses this sum into whatever makes the cotangent.
-    channels = cotangent.ndim - 1 if options.patches.channels_last else 2
+    channels = cotangent.ndim - 1 if patches.channels_last else 2
     others = [axis for axis in range(1, cotangent.ndim) if axis != channels]
     sums = cotangent.sum(others, bias[0].dtype)
     count = vmap_size_of(arrays)

@@ -1,6 +1,6 @@
 // The kernels of depthwise convolution that use no shared memory, for the passes of polyphase.h.
-// They take what does not fit the tiles of depthwise.cuh: very large windows, a channel multiplier,
-// and float64.
+// They take what does not fit the tiles of depthwise.cuh: very large windows, float64, and a
+// channel multiplier in float32.
 //
 // Neighbouring threads own neighbouring channels, V each. A thread keeps a strip of R targets in
 // registers, and loads the R + J - 1 sources that J taps need.

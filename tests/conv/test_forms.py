@@ -149,6 +149,7 @@ def test_cudnn_gets_its_arrays_and_a_bias_as_it_would_from_flax(transposed, last
         ((2**21, 32, 32, 3), 3, 64, {}, "columns columns columns"),
         ((128, 32, 32, 128), 4, 256, {"stride": 2}, "direct direct direct"),
         ((1, 8, 8, 16), 3, 16, {"groups": 16}, "depthwise depthwise depthwise"),
+        ((1, 8, 8, 16), 3, 32, {"groups": 16}, "narrow narrow narrow"),
         ((128, 128, 128, 3), 4, 64, {"stride": 2}, "narrow narrow narrow"),
         ((64, 28, 28, 256), 3, 256, {"groups": 32}, "narrow narrow narrow"),
         ((64, 28, 28, 256), 3, 256, {"groups": 2}, "direct direct direct"),

@@ -31,6 +31,7 @@ NARROW = [
     ((2, 19, 21, 136), (3, 3), 3, "float16", {"padding": 1}),  # Chunks of channels.
     ((2, 20, 22, 3), (7, 7), 24, "bfloat16", {"stride": 2, "padding": 3}),  # Folded, and phases.
     ((2, 9, 11, 20), (3, 3), 20, "bfloat16", {"padding": 1, "groups": 5}),  # A ragged bundle.
+    ((2, 9, 11, 12), (7, 1), 24, "bfloat16", {"stride": 2, "groups": 12}),  # A multiplier.
     ((2, 300, 16), (41,), 32, "float32", {"stride": 2, "padding": 20, "groups": 2}),
     ((2, 5, 9, 10, 32), (3, 3, 3), 64, "bfloat16", {"padding": 1}),  # The widest column tile,
     ((2, 5, 9, 10, 16), (3, 3, 3), 64, "float32", {"padding": 1}),  # also in float32.

@@ -33,7 +33,7 @@ SMALL = 2**21  # With fewer values in the image and the features, more launches 
 def choose_kernel(p: Pass) -> str:
     """The form under `implementation="cuda"`."""
     if kernels.suits_depthwise(p):
-        return "depthwise"
+        return _depthwise(p)
     # Without overlap the columns are no larger than the image, and a library's product is faster.
     product = p.groups == 1 and not p.window.overlaps and choose(p) != "narrow"
     return "narrow" if kernels.suits_narrow(p) and not product else "columns"
@@ -67,15 +67,13 @@ def _fastest(p: Pass) -> str:
     if max(image.size, features.size) > checks.INT32_MAX:
         return "columns"  # It goes in chunks, where cuDNN's indices might not reach.
 
-    # A depthwise layer has no sum over channels for tensor cores to do.
     if "depthwise" in names:
-        return "depthwise"
+        return _depthwise(p)
     if image.size + features.size < SMALL and p.groups == 1 and max(window.dilation) == 1:
         return "direct"
 
     # With few channels in a group, cuDNN multiplies mostly zeros.
-    new_values = math.prod(window.stride) * max(p.fans[0], ALIGNMENT)
-    fits = "narrow" in names and new_values <= POSITION_VALUES
+    fits = _fits(p)
     if p.groups == 1 and not window.overlaps:
         return _without_overlap(p, fits)
     if fits and _is_narrow(p):
@@ -93,6 +91,22 @@ def _fastest(p: Pass) -> str:
     # The copies of "flat" can still leave a wide layer behind Torch: on an H200 they take a sixth
     # of the benchmark's nnunet/7, which is the whole gap.
     return "flat" if "flat" in names and _stack_bytes(p) <= 2 * chunks.COLUMN_BYTES else "direct"
+
+
+def _fits(p: Pass) -> bool:
+    new_values = math.prod(p.window.stride) * max(p.fans[0], ALIGNMENT)
+    return kernels.suits_narrow(p) and new_values <= POSITION_VALUES
+
+
+def _depthwise(p: Pass) -> str:
+    """Tensor cores have no sum over channels to do here, and multiply mostly zeros.
+
+    With a channel multiplier they are still 2 to 8 times as fast, since the depthwise kernels then
+    have no tiles. But they would round float32, which the manual rules out for such a layer.
+    """
+    return (
+        "narrow" if p.fans[1] > 1 and p.given[0].dtype.itemsize == 2 and _fits(p) else "depthwise"
+    )
 
 
 def _is_narrow(p: Pass) -> bool:

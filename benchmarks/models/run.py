@@ -121,9 +121,9 @@ def _loaded(
         with contextlib.suppress(TimeoutError):
             for job in futures.as_completed(list(jobs), limit):
                 pair = jobs.pop(job)
-                with measure.recording(failures, ", ".join(pair)):
+                with measure.recording({}, ""):  # What fails here is left to the second process.
                     print(f"{', '.join(pair)}: compiled, cold in {job.result()} s", flush=True)
-                    loads[pair] = second[pair][0].submit(_compile, *pair)
+                loads[pair] = second[pair][0].submit(_compile, *pair)
                 first[pair][0].shutdown(wait=False)
         for pair in jobs.values():
             os.kill(first[pair][1].result(), signal.SIGKILL)

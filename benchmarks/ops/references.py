@@ -66,6 +66,26 @@ def _activations(large: bool) -> Iterator[Case]:
         yield function.__name__, (x,), 1, function, lambda x, f=parts: shares(f(x))
 
 
+def _images(large: bool) -> Iterator[Case]:
+    x = _normal(8, 64, 64, 64) if large else _normal(2, 8, 8, 64)
+    for name, (size, stride) in itertools.product(("max_pool", "avg_pool"), ((2, 2), (3, 2))):
+        op = partial(getattr(jax_ops, name), kernel_size=size, stride=stride)
+        plain = partial(getattr(linen, name), window_shape=(size,) * 2, strides=(stride,) * 2)
+        yield f"{name} {size}", (x,), 1, op, plain
+    batch, side, _, channels = x.shape
+    enlarge = partial(jax.image.resize, shape=(batch, 2 * side, 2 * side, channels))
+    for method in ("nearest", "linear", "cubic"):
+        op = partial(jax_ops.resize, size=2 * side, method=method)
+        yield f"resize {method}", (x,), 1, op, partial(enlarge, method=method)
+
+    def loss(x: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = enlarge(x, method="linear")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    labels = np.random.default_rng(0).integers(0, channels, (batch, 2 * side, 2 * side), "int32")
+    yield "resized_cross_entropy", (x, labels), 1, jax_ops.resized_cross_entropy, loss
+
+
 def _norms(large: bool) -> Iterator[Case]:
     x, row = (_normal(8, 64, 64, 64) if large else _normal(2, 8, 8, 64)), _normal(64)
 
@@ -342,7 +362,7 @@ def main(arguments: Sequence[str]) -> None:
     names = parser.parse_args(arguments).names
     print("| Op | Input | Pass | ms | Plain | Ratio | Scratch, kB | Plain | Over the limit in |")
     print("| --- " * 9 + "|")
-    families = _activations, _norms, _losses, _patches, _hinges, _regions
+    families = _activations, _norms, _images, _losses, _patches, _hinges, _regions
     with jax.default_device(jax.devices("cpu")[0]):
         for family, large in itertools.product(families, (False, True)):
             for name, arrays, count, op, plain in family(large):

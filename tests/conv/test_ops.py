@@ -68,6 +68,16 @@ def test_against_the_oracle(implementation, name, geometry, groups, axis, dtype,
 
 
 @each_op
+@pytest.mark.parametrize(("size", "axis"), [(1, 1), (3, -1)])
+def test_for_optimizer_changes_no_result(implementation, name, size, axis):
+    op = functools.partial(getattr(jax_ops, name), channel_axis=axis, implementation=implementation)
+    x, kernel = normal(0, (2, 64, 64)), normal(1, (size, 64, 64) if axis == -1 else (64, 64, size))
+    arrays = normal(2, jax.eval_shape(op, x, kernel).shape), x, kernel
+    step = jax.jit(with_gradients(functools.partial(op, for_optimizer=True)))
+    assert_close(step(*arrays), measure(jax.jit(with_gradients(op)), *arrays))
+
+
+@each_op
 def test_padding_in_front_that_is_as_long_as_the_window(implementation, name):
     """On a CPU, the gradient of `lax` reads past the end of its array."""
     window = {"stride": (1, 1), "dilation": (1, 1), "padding": ((2, 0), (1, 1))}

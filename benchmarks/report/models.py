@@ -35,7 +35,8 @@ def headline(folder: Path) -> str:
     return cells.table(
         [
             {
-                "Model": _title(name, sides),
+                "Model": training.MAIN[name].description,
+                "Card": ", ".join(dict.fromkeys(cells.card(s["setting"]) for s in sides.both)),
                 "As written, ms": cells.ms(sides.flax["ms"]),
                 "With `accelerate`, ms": cells.ms(sides.ours["ms"]),
                 "Speed-up": _speedup(sides.flax["ms"] / sides.ours["ms"], sides),

@@ -136,12 +136,19 @@ Shape result_shape(const Problem<Real>& p) {
                          : Shape{p.images, p.outputs, out[0], out[1], out[2], p.extra};
 }
 
+template <typename Real>
+hinge::Workspace<Real> workspace(const Buffer& buffer) {
+  const int64_t room = buffer.size_bytes() / sizeof(Real);
+  return {scratch<Real>(buffer, room), room};
+}
+
 void forward(cudaStream_t stream, Buffer x, Buffer thresholds, Buffer ordinals, Buffer weights,
-             Output y, Output table, HingeOptions options) {
+             Output y, Output table, Output sums, HingeOptions options) {
   dispatch<float, double>(x, [&](auto zero) {
     using Real = decltype(zero);
     const auto p = parse<Real>({x, thresholds, ordinals, weights, *table}, options, *y);
-    hinge::forward(p, mapped<Real>("y", *y, p.vmap_size, result_shape(p)), stream);
+    hinge::forward(p, mapped<Real>("y", *y, p.vmap_size, result_shape(p)), workspace<Real>(*sums),
+                   stream);
   });
 }
 
@@ -153,13 +160,12 @@ void backward(cudaStream_t stream, Buffer x, Buffer thresholds, Buffer ordinals,
     using Real = decltype(zero);
     const auto p = parse<Real>({x, thresholds, ordinals, weights, *table}, options, cotangent);
     Accumulators<Real> accumulator{*sums, p.vmap_size};
-    const int64_t room = sums->size_bytes() / sizeof(Real);
     hinge::backward<Real>(p,
                           {mapped<const Real>("cotangent", cotangent, p.vmap_size, result_shape(p)),
                            accumulator("d_x", *d_x, x, deterministic),
                            accumulator("d_thresholds", *d_thresholds, thresholds),
                            accumulator("d_weights", *d_weights, weights)},
-                          deterministic, {scratch<Real>(*sums, room), room}, stream);
+                          deterministic, workspace<Real>(*sums), stream);
   });
 }
 
@@ -199,7 +205,7 @@ void mix_backward(cudaStream_t stream, Buffer x, Buffer thresholds, Buffer ordin
 // clang-format off
 JAX_OPS_HANDLER(hinge_forward, forward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-    .Ret<Buffer>().Ret<Buffer>()
+    .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>()
     .Attrs<HingeOptions>())
 
 JAX_OPS_HANDLER(hinge_backward, backward,

@@ -72,7 +72,8 @@ struct Gradients {
   Accumulator<Real> x, thresholds, weights;
 };
 
-// All of the scratch space that holds the accumulators' sums, for a pass that does without those.
+// Scratch space for partial sums. In the backward pass it is that of the accumulators' sums, for a
+// pass that does without those.
 template <typename Real>
 struct Workspace {
   Real* data;
@@ -80,7 +81,8 @@ struct Workspace {
 };
 
 template <typename Real>
-void forward(const Problem<Real>& problem, Mapped<Real> y, cudaStream_t stream);
+void forward(const Problem<Real>& problem, Mapped<Real> y, Workspace<Real> workspace,
+             cudaStream_t stream);
 
 template <typename Real>
 void backward(const Problem<Real>& problem, Gradients<Real> gradients, bool deterministic,

@@ -8,12 +8,15 @@
 // A deep tree has more bytes than 256 walks read, and only a few such trees fit. A block then takes
 // several tiles of 256 pixels in turn, for each time that it stages the trees.
 //
+// With few pixels, blocks share out the input channels too, and their partial sums are added last.
+//
 // Shared memory limits the speed: on an H100, its accesses run at three quarters of their peak in
 // the benchmark's hinge/base. At depth 12 the nodes fill it, which leaves half the warps of depth
 // 10. Where a tree meets few pixels, as the 512 of hinge/late, loading it and storing its gradient
-// weigh more. Shared memory is then under half busy in both passes, and packing the nodes takes 9%.
+// weigh more.
 #pragma once
 
+#include "common/parts.cuh"
 #include "hinge/taps.h"
 #include "hinge/walk.cuh"
 
@@ -28,15 +31,27 @@ constexpr int kDepthLimit = kTiles == 1 ? 10 : 12;
 constexpr int kMaxExtra = 16;  // Each pair of values walks again, which the direct kernel does not.
 constexpr int kResultPitch = kThreads + 1;
 
+// The sums over each of `count` shares of the input channels, and a layout for `sum_parts`.
+template <typename Real>
+struct Parts {
+  Mapped<Real> first;
+  int count;
+  int64_t apart;
+  Real* y;
+
+  __device__ Summands<Real, Real> operator()(int64_t i) const { return {first.data + i, y + i}; }
+};
+
 template <typename Real, bool kFern, int kValues, int kTiles>
 __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
     kernel(const __grid_constant__ Problem<Real> p, const __grid_constant__ Taps taps,
-           Mapped<Real> y, int chunk) {
+           Parts<Real> parts, int chunk) {
   constexpr int kTrees = kSums / kTiles, kPixels = kTiles * kThreads;
   unsigned block = blockIdx.x;
   const int extra = kValues == 1 ? 1 : p.extra;
   const int first_value = take_digit(block, ceil_div(extra, kValues)) * kValues;
   const int first_in_fan = take_digit(block, ceil_div(p.fan_out, chunk)) * chunk;
+  const int64_t own_part = take_digit(block, parts.count);
   const int fan = take_digit(block, p.outputs / p.fan_out);
   const int64_t first_pixel = int64_t{take_digit(block, ceil_div(p.pixels(), kPixels))} * kPixels;
   const int tiles =
@@ -87,7 +102,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
   };
 
   Real sums[kTiles][kValues][kTrees][kWalks] = {};
-  for (int c = 0; c < p.fan_in; ++c) {
+  const int end = p.fan_in * (own_part + 1) / parts.count;
+  for (int c = p.fan_in * own_part / parts.count; c < end; ++c) {
     const Real* plane = p.x[vmap_index] + (fan * p.fan_in + c) * p.window.input_plane();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -137,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
     }
     __syncthreads();
     const int64_t start = first_pixel + tile * kThreads;
-    Real* to = y[vmap_index] + first_value + v;
+    Real* to = parts.first[vmap_index] + own_part * parts.apart + first_value + v;
     if (p.channels_last) {
       const int live = min(int64_t{kThreads}, p.pixels() - start);
       to += (start * p.outputs + first_output + lane) * extra;
@@ -156,7 +172,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
 // Launches the kernel, or returns false if the problem does not suit it. `resident` blocks must fit
 // on a multiprocessor.
 template <int kValues, int kTiles = 1, typename Real>
-bool try_launch(const Problem<Real>& p, Mapped<Real> y, int resident, cudaStream_t stream) {
+bool try_launch(const Problem<Real>& p, Mapped<Real> y, Workspace<Real> workspace, int resident,
+                cudaStream_t stream) {
   if (p.depth > kDepthLimit<kTiles> || !Taps::fit(p.window)) return false;
   const int64_t window_bytes = int64_t{p.window.taps()} * kThreads * sizeof(Real);
   const int64_t tree_bytes = p.slots() * sizeof(Node<Real>) + p.leaves() * kValues * sizeof(Real);
@@ -168,12 +185,19 @@ bool try_launch(const Problem<Real>& p, Mapped<Real> y, int resident, cudaStream
 
   int most =
       std::min<int64_t>(room < kWalks ? room : room / kWalks * kWalks, kWalks * kSums / kTiles);
-  const int64_t per_chunk = p.vmap_size * ceil_div(p.pixels(), kTiles * kThreads) *
-                            (p.outputs / p.fan_out) * ceil_div(p.extra, kValues);
+  int64_t per_chunk = p.vmap_size * ceil_div(p.pixels(), kTiles * kThreads) *
+                      (p.outputs / p.fan_out) * ceil_div(p.extra, kValues);
   // Alone, a block waits for its windows. That pays only if its walks read as many features.
   if (resident == 1 && std::min(most, p.fan_out) * p.depth < p.window.taps()) return false;
-  // With few pixels, blocks take fewer trees, so that every multiprocessor has work.
+  // With few pixels, blocks take fewer channels or trees, so that every multiprocessor has work.
   const int64_t places = resident * multiprocessors();
+  const int64_t size = p.vmap_size * p.pixels() * p.outputs * p.extra;
+  const int count =
+      std::max<int64_t>(std::min<int64_t>({places / (per_chunk * ceil_div(p.fan_out, most)),
+                                           p.fan_in, workspace.count / size}),
+                        1);
+  const Parts<Real> parts{{count > 1 ? workspace.data : y.data, y.stride}, count, size, y.data};
+  per_chunk *= count;
   while (most > kWalks && per_chunk * ceil_div(p.fan_out, most - kWalks) <= places) most -= kWalks;
   const int chunks = ceil_div(p.fan_out, most);
   const int chunk = std::min<int>(most, ceil_div(ceil_div(p.fan_out, chunks), kWalks) * kWalks);
@@ -186,34 +210,38 @@ bool try_launch(const Problem<Real>& p, Mapped<Real> y, int resident, cudaStream
   }
   const size_t bytes = std::max(window_bytes + chunk * tree_bytes, chunk * result_bytes);
   launch(p.fern ? kernel<Real, true, kValues, kTiles> : kernel<Real, false, kValues, kTiles>,
-         blocks, kThreads, bytes, stream, p, Taps(p.window), y, chunk);
+         blocks, kThreads, bytes, stream, p, Taps(p.window), parts, chunk);
+  if (count > 1) sum_parts<Real>(parts, size, count, size, stream);
   return true;
 }
 
 // Deep trees on many pixels.
 template <typename Real>
-bool try_deep(const Problem<Real>& p, Mapped<Real> y, cudaStream_t stream) {
+bool try_deep(const Problem<Real>& p, Mapped<Real> y, Workspace<Real> workspace,
+              cudaStream_t stream) {
   if constexpr (sizeof(Real) == 4) {
     return p.extra == 1 && p.leaves() > kThreads &&
-           (try_launch<1, kDeepTiles>(p, y, 2, stream) ||
-            try_launch<1, kDeepTiles>(p, y, 1, stream));
+           (try_launch<1, kDeepTiles>(p, y, workspace, 2, stream) ||
+            try_launch<1, kDeepTiles>(p, y, workspace, 1, stream));
   }
   return false;
 }
 
 // The best case: one value in a leaf, and two blocks, so that one walks while the other stages.
 template <typename Real>
-bool try_overlapped(const Problem<Real>& p, Mapped<Real> y, cudaStream_t stream) {
-  return p.extra == 1 && try_launch<1>(p, y, 2, stream);
+bool try_overlapped(const Problem<Real>& p, Mapped<Real> y, Workspace<Real> workspace,
+                    cudaStream_t stream) {
+  return p.extra == 1 && try_launch<1>(p, y, workspace, 2, stream);
 }
 
 // Wider windows, and leaves of a few values. Those of float64 would not fit in registers.
 template <typename Real>
-bool try_larger(const Problem<Real>& p, Mapped<Real> y, cudaStream_t stream) {
-  if (p.extra == 1) return try_launch<1>(p, y, 1, stream);
+bool try_larger(const Problem<Real>& p, Mapped<Real> y, Workspace<Real> workspace,
+                cudaStream_t stream) {
+  if (p.extra == 1) return try_launch<1>(p, y, workspace, 1, stream);
   if constexpr (sizeof(Real) == 4) {
     return p.extra <= kMaxExtra && p.fan_out >= kWalks &&
-           (try_launch<2>(p, y, 2, stream) || try_launch<2>(p, y, 1, stream));
+           (try_launch<2>(p, y, workspace, 2, stream) || try_launch<2>(p, y, workspace, 1, stream));
   }
   return false;
 }

@@ -29,7 +29,8 @@ CONVOLUTIONS = [
 # The shape of x, outputs, inputs of a group, depth and the window's options. These paths depend on
 # how many pixels or groups there are.
 LAYERS = [
-    ((5, 4, 4, 9), 70, 9, 6, {"kernel_size": (3, 3)}),  # Few pixels, so few trees a block.
+    ((5, 4, 4, 9), 70, 9, 6, {"kernel_size": (3, 3)}),  # Few pixels, so few trees a block,
+    ((3, 10, 10, 2 * 37), 2 * 35, 37, 4, {"kernel_size": (3, 3)}),  # and a part of the channels.
     ((9, 63, 63, 1), 61, 1, 3, {"kernel_size": (3, 3)}),  # Enough for 32 trees a block.
     ((1, 5, 6, 7, 2), 33, 2, 6, {"kernel_size": (5, 5, 5)}),  # A wide window.
     ((3, 21, 21, 4), 2 * 135, 2, 10, {"kernel_size": (3, 3)}),  # Several tiles for deep trees.

@@ -27,6 +27,8 @@ from jax_ops._src.hinge.options import Options
 # A mixed forest with few pixels is split into parts, until there are about so many pixels in all.
 BUSY_PIXELS = 8192
 LEAST_PART = 128  # Trees. Fewer would leave threads idle.
+# So is a convolution, until there are so many values in all. A part has at least so many channels.
+BUSY_VALUES, LEAST_CHANNELS = 2**21, 4
 # Bytes for a convolution's partial sums. The most gives way to the size of a larger result.
 LEAST_PARTIALS, MOST_PARTIALS = 2**22, 2**28
 SMALL_TREE = 512  # Weights. Shared memory has no room for the partial sums of a larger one.
@@ -163,11 +165,20 @@ class _Launch:
         return jnp.moveaxis(gradient, *self.x_move[::-1]) if self.x_move else gradient
 
 
+def _values_of_parts(launch: _Launch, size: Any) -> int:
+    """Room for a small result's partial sums over some of the input channels."""
+    if not isinstance(size, int) or not launch.planar:
+        return 0
+    parts = min(BUSY_VALUES // max(size, 1), launch.operands[1].shape[2] // LEAST_CHANNELS)
+    return parts * size if parts > 1 else 0
+
+
 def forward(options: Options, vmap_sizes: Sequence[int], *args: jax.Array) -> Arrays:
     launch = _Launch(options, *args)
     result = jax.ShapeDtypeStruct((*vmap_sizes, *launch.kernel_shape), launch.real)
-    y, _ = extension.call(
-        "hinge_forward", (result, launch.table), *launch.operands, **launch.attributes
+    sums = extension.scratch(_values_of_parts(launch, result.size) * launch.real.itemsize)
+    y, *_ = extension.call(
+        "hinge_forward", (result, launch.table, sums), *launch.operands, **launch.attributes
     )
     y = y.reshape(*vmap_sizes, *launch.shape).astype(args[0].dtype)
     return (jnp.moveaxis(y, *launch.y_move) if launch.y_move else y,)

@@ -32,7 +32,7 @@ def test_hinge_forward(change, message):
     with pytest.raises(Exception, match=f"hinge_forward: .*{message}"):
         results = extension.call(
             "hinge_forward",
-            (y, extension.scratch(shapes["table"])),
+            (y, extension.scratch(shapes["table"]), extension.scratch(0)),
             *(x, thresholds, np.zeros((1, 1, 1, 3), "int32"), weights),
             **Window.over((4,), 2, 1, 0, 1).attributes(),
             deterministic=False,

@@ -4,6 +4,7 @@
 // each pixel lies relative to a tile, and each tile's frame is worked out by one thread.
 #pragma once
 
+#include "common/constant.cuh"
 #include "common/floats.cuh"
 #include "common/shared.cuh"
 #include "conv/exact.cuh"
@@ -173,14 +174,5 @@ struct Tour {
     if (own < rounds) frame(role, own) = tiling.frame(role, first + own * step);
   }
 };
-
-// Calls body(constant) for the constant from 1 to N that equals `n`.
-template <int N, typename Body>
-__device__ __forceinline__ void with_constant(int n, Body body) {
-  if constexpr (N > 1) {
-    if (n < N) return with_constant<N - 1>(n, body);
-  }
-  body(std::integral_constant<int, N>{});
-}
 
 }  // namespace jax_ops::conv

@@ -1,7 +1,15 @@
-// The engine of a dense layer: one warpgroup on the tensor cores. The kernel stays in shared
-// memory, and its gradient in registers.
+// The engine of a dense layer, on the tensor cores. The kernel stays in shared memory, and its
+// gradient in registers.
+//
+// A warpgroup leaves the tensor cores idle between taps, and while it stores. So a window gets
+// two: forwards each takes half of a tile, and backwards the second sums the gradient.
+//
+// On an H200, a product of 64 columns takes 32 cycles and one of 32 takes 24, which is the time to
+// read its operands from shared memory. Alignment and swizzling change neither. So products compete
+// with the other roles for shared memory, and a 3 x 3 layer takes about twice their bare time.
 #pragma once
 
+#include "common/constant.cuh"
 #include "normed_conv/pipeline.cuh"
 #include "normed_conv/wgmma.cuh"
 
@@ -11,7 +19,7 @@ template <typename T, bool kIsBackward>
 class Dense {
  public:
   static constexpr bool kBackward = kIsBackward, kDepthwise = false;
-  static constexpr int kOwnRegisters = kBackward ? 224 : 0, kOthersRegisters = 96;
+  static constexpr int kGradientRegisters = 224, kOthersRegisters = kBackward ? 96 : 0;
 
   __device__ __forceinline__ Dense(const Problem<T>& p, const Plan& g, const Tour& tour)
       : p_(p), g_(g), tour_(tour) {}
@@ -60,15 +68,28 @@ class Dense {
   }
 
   __device__ __forceinline__ void run() const {
-    Product<T, kColumns> sums[kBackward ? kMostBlocks : 1];
+    const int crew = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+    const bool two = g_.engine_warps * kWarp > kWarpgroup;
+    const int cells = two && !kBackward ? g_.cells / 2 : g_.cells,
+              first = kBackward ? 0 : crew * cells;
     const auto result = [&](int source, int target) {
-      g_.cells % (2 * kColumns) ? make_result<kColumns>(source, target)
-                                : make_result<2 * kColumns>(source, target);
+      source += first, target += first;
+      if (cells % kRows) return make_result<kColumns, false>(source, target, cells);
+      if (is_turned(g_.slice, cells)) return make_result<kColumns, true>(source, target, cells);
+      make_result<2 * kColumns, false>(source, target, cells);
     };
-    drive<kBackward>(g_, tour_, result, [&](int source, int target) {
-      if constexpr (kBackward) sum_gradient(source, target, sums);
-    });
-    if constexpr (kBackward) store_gradient(sums);
+    if constexpr (kBackward) {
+      if (crew == two) {
+        set_registers<kGradientRegisters, true>();
+        Product<T, kColumns> sums[kMostBlocks];
+        drive<true>(
+            g_, tour_, result, [&](int source, int target) { sum_gradient(source, target, sums); },
+            !two);
+        return store_gradient(sums);
+      }
+      set_registers<kOthersRegisters, false>();
+    }
+    drive<kBackward, false>(g_, tour_, result, [](int, int) {});
   }
 
   // The kernel's indices of the four numbers at an index of a part, or -1.
@@ -89,6 +110,9 @@ class Dense {
 
  private:
   static constexpr int kQuads = kColumns / 8;
+  // Those of a 3 x 3 window. The tensor cores wait while a loop finds its next run, so a turn takes
+  // three. With all nine, their descriptors would overflow the uniform registers.
+  static constexpr int kUsualRuns = 9;
 
   struct Unaligned {
     Values at;
@@ -99,39 +123,45 @@ class Dense {
     for (int i = threadIdx.x; i < count; i += blockDim.x) shared_at<Pack>(place)[i] = {};
   }
 
-  template <int kWidth>
-  __device__ __forceinline__ void make_result(int source, int target) const {
-    const int steps = (g_.source.packs + 1) / 2;
-    steps % 4 == 0 ? make_result<kWidth, 4>(source, target, steps)
-    : steps % 2    ? make_result<kWidth, 1>(source, target, steps)
-                   : make_result<kWidth, 2>(source, target, steps);
+  template <int kWidth, bool kTurned>
+  __device__ __forceinline__ void make_result(int source, int target, int cells) const {
+    const bool usual = g_.run_ends[0] == kUsualRuns && g_.target.phases == 1;
+    with_constant<kLongestRun>(g_.run_length, [&](auto length) {
+      usual ? make_result<kWidth, kTurned, length, true>(source, target, cells)
+            : make_result<kWidth, kTurned, length, false>(source, target, cells);
+    });
   }
 
-  template <int kWidth, int kRun>
-  __device__ __forceinline__ void make_result(int source, int target, int steps) const {
+  template <int kWidth, bool kTurned, int kRun, bool kUsual>
+  __device__ __forceinline__ void make_result(int source, int target, int cells) const {
     const int pitch = g_.target.pitch;
 #pragma unroll 1
-    for (int phase = 0; phase < g_.target.phases; ++phase) {
+    for (int phase = 0, start = 0; phase < g_.target.phases; start = g_.run_ends[phase++]) {
+      const int end = g_.run_ends[phase];
 #pragma unroll 1
       for (int pack = 0; pack < g_.target.packs; pack += kRows / N) {
         const int first = g_.weights_at + pack * (kBackward ? N : g_.weights_pitch);
         const Matrix<!kBackward> weights(first, g_.weights_pitch);
-        const Matrix<false> pixels(source, g_.source.pitch);
 #pragma unroll 1
-        for (int cell = 0; cell < g_.cells; cell += kWidth) {
+        for (int cell = 0; cell < cells; cell += kTurned ? kRows : kWidth) {
+          const Matrix<false> pixels(source + cell, g_.source.pitch);
           Product<T, kWidth> product;
           product.pin();
-#pragma unroll 1
-          for (int tap = 0; tap < g_.tap_count; ++tap) {
-            if (kBackward && g_.taps[tap].phase != phase) continue;
-            product.template add<kRun>(weights + tap * g_.inputs,
-                                       pixels + (g_.taps[tap].source + cell), steps);
+#pragma unroll(kUsual ? 3 : 1)
+          for (int i = kUsual ? 0 : start; i < (kUsual ? kUsualRuns : end); ++i) {
+            auto of_tap = weights + g_.runs[i].weights;
+            auto under_tap = pixels + g_.runs[i].source;
+            if constexpr (kTurned) {
+              product.template add<kRun>(under_tap, of_tap);
+            } else {
+              product.template add<kRun>(of_tap, under_tap);
+            }
           }
           await_products(), product.pin();
 #pragma unroll
           for (float& sum : product.sums) sum *= kBackward ? g_.undo : 1;
-          product.store(target + pack * pitch + phase * g_.cells + cell, pitch,
-                        g_.target.packs - pack);
+          product.template store<kTurned>(target + pack * pitch + phase * g_.cells + cell, pitch,
+                                          g_.target.packs - pack);
         }
       }
     }
@@ -145,8 +175,11 @@ class Dense {
 #pragma unroll
     for (int b = 0; b < kMostBlocks; ++b) {
       if (b >= g_.block_count) break;
-      sums[b].template add<kColumns / kDepth>(outputs + g_.blocks[b].source,
-                                              inputs + g_.blocks[b].target, g_.cells / kDepth);
+      auto of_outputs = outputs + g_.blocks[b].source, of_inputs = inputs + g_.blocks[b].target;
+      int left = g_.cells;
+#pragma unroll 1
+      do sums[b].template add<kColumns / kDepth>(of_outputs, of_inputs);
+      while (left -= kColumns);
     }
     await_products();
 #pragma unroll
@@ -157,13 +190,14 @@ class Dense {
   // As they lie in the registers. `locate` sorts that out, once for all parts.
   __device__ __forceinline__ void store_gradient(
       const Product<T, kColumns> (&sums)[kMostBlocks]) const {
+    const int thread = threadIdx.x % kWarpgroup;
     float* const part = p_.scratch + int64_t{tour_.part} * g_.part_size;
-    float4* const to = reinterpret_cast<float4*>(part) + threadIdx.x +
+    float4* const to = reinterpret_cast<float4*>(part) + thread +
                        tour_.slice * g_.block_count * kQuads * kWarpgroup;
 #pragma unroll
     for (int b = 0; b < kMostBlocks; ++b) {
       if (b >= g_.block_count) break;
-      if (g_.blocks[b].output + product_row(threadIdx.x, 0) >= p_.outputs) continue;
+      if (g_.blocks[b].output + product_row(thread, 0) >= p_.outputs) continue;
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
         const float* const own = sums[b].sums + 4 * quad;

@@ -133,7 +133,7 @@ template <typename T, bool kIsBackward>
 class Depthwise {
  public:
   static constexpr bool kBackward = kIsBackward, kDepthwise = true;
-  static constexpr int kOwnRegisters = 0;
+  static constexpr int kOthersRegisters = 0;
 
   __device__ __forceinline__ Depthwise(const Problem<T>& p, const Plan& g, const Tour& tour)
       : p_(p), g_(g), tour_(tour) {}

@@ -23,11 +23,19 @@ double engine_instructions(const Task& task, const Plan& p) {
 // The cycles of one round's products.
 double product_cycles(const Task& task, const Plan& p) {
   if (task.depthwise) return 0;
-  const int width = p.cells % (2 * kColumns) ? 1 : 2;
+  const int crews = p.result_warps * kWarp / kWarpgroup;
+  const int width = p.cells / crews % (2 * kColumns) ? 1 : 2;
   const int results = ceil_div(p.slice, kRows) * p.cells / (width * kColumns);
-  const double tap = 41.8 + ceil_div(p.source.channels, kDepth) * (15.7 + 10.4 * width);
-  return results * (p.tap_count * tap + 251. * p.target.phases) +
-         p.block_count * (55.9 + 18.1 * p.cells / kDepth);
+  const int columns = is_turned(p.slice, p.cells / crews) ? 1 : width;
+  const double tap = ceil_div(p.source.channels, kDepth) * (15.7 + 10.4 * columns);
+  const double of_results = results * p.tap_count * tap;
+  const double of_gradient = p.block_count * 18.1 * p.cells / kDepth;
+  const double between = results * (p.tap_count * 41.8 + 251. * p.target.phases);
+  if (p.engine_warps * kWarp == kWarpgroup) {
+    return of_results + between + of_gradient + p.block_count * 55.9;
+  }
+  // One warpgroup's products fill the other's pauses.
+  return std::max((of_results + between) / crews, of_results + of_gradient);
 }
 
 // The cycles that memory takes for one round of all blocks.

@@ -198,31 +198,37 @@ class Stream : public Place {
 };
 
 // The engine's rounds. `result(source, target)` and `gradient(source, target)` get tiles' places.
-template <bool kBackward, typename Result, typename Gradient>
+// In the backward pass, some warps may make the results and others sum the gradient.
+template <bool kBackward, bool kGradient = kBackward, typename Result, typename Gradient>
 __device__ __forceinline__ void drive(const Plan& g, const Tour& tour, Result result,
-                                      Gradient gradient) {
+                                      Gradient gradient, bool makes_results = true) {
+  static_assert(kTargetTiles == 2);
   const int threads = g.engine_warps * kWarp;
   const auto places = [&](auto call, Turn source, Turn target) {
     call(g.source.tiles_at + source.tile * g.source.tile_size,
          g.target.tiles_at + target.tile * g.target.tile_size);
   };
-  Turn source, target, last_source, last_target, list{g.ahead};
+  Turn source, target, last_source, last_target, older_source, list{g.ahead};
 #pragma unroll 1
-  for (int round = 0; round < tour.rounds + kBackward; ++round) {
-    if (round < tour.rounds) {
+  for (int round = 0; round < tour.rounds + kGradient; ++round) {
+    if (makes_results && round < tour.rounds) {
       Signal(kSourceFull + source.tile).await(source.parity);
       if (!kBackward) Signal(kTargetDone + target.tile).await(target.parity ^ 1);
+      if (kBackward && !kGradient && round >= kTargetTiles) {
+        // The gradient of two rounds ago frees its source and this round's target together.
+        Signal(kSourceFree + older_source.tile).await(older_source.parity);
+      }
       places(result, source, target);
       Signal(kTargetFull + target.tile).raise();
-      tour.list(round + g.ahead, list.tile, 1, threads);
-      if (!kBackward) Signal(kSourceFree + source.tile).raise();
     }
-    if (kBackward && round > 0) {
+    if (round < tour.rounds) tour.list(round + g.ahead, list.tile, 1, threads);
+    if (!kGradient) Signal(kSourceFree + source.tile).raise();
+    if (kGradient && round > 0) {
       Signal(kTargetDone + last_target.tile).await(last_target.parity);
       places(gradient, last_source, last_target);
       Signal(kSourceFree + last_source.tile).raise();
     }
-    last_source = source, last_target = target;
+    older_source = last_source, last_source = source, last_target = target;
     source.advance(g.source_tiles), target.advance(kTargetTiles), list.advance(g.lists);
   }
 }
@@ -244,7 +250,8 @@ __device__ __forceinline__ void run_roles(const Problem<T>& p, const Launch<T>& 
   if (line < p.channels && p.bias) prefetch_line(p.bias + line);
   if (const int i = threadIdx.x; i < kSignals) {
     const int of_side = (i < kSourceFree ? g.source.threads : g.target.threads) / kWarp;
-    Signal(i).expect(kSourceFree <= i && i < kTargetDone ? g.engine_warps : of_side);
+    const int of_engine = i < kTargetFull ? g.engine_warps : g.result_warps;
+    Signal(i).expect(kSourceFree <= i && i < kTargetDone ? of_engine : of_side);
   }
   const Tour tour(g, p.reversed);
   tour.list(0, 0, g.ahead, blockDim.x);
@@ -260,11 +267,8 @@ __device__ __forceinline__ void run_roles(const Problem<T>& p, const Launch<T>& 
   numbers(first_source, tour.first), engine.load_kernel(), Engine::show_tile();
   __syncthreads();
 
-  if (warp < g.engine_warps) {
-    if constexpr (Engine::kOwnRegisters) set_registers<Engine::kOwnRegisters, true>();
-    return engine.run();
-  }
-  if constexpr (Engine::kOwnRegisters) set_registers<Engine::kOthersRegisters, false>();
+  if (warp < g.engine_warps) return engine.run();
+  if constexpr (Engine::kOthersRegisters) set_registers<Engine::kOthersRegisters, false>();
   is_target ? target(Stream<Engine, false>(place, g, tour), tour)
             : source(Stream<Engine, true>(place, g, tour), tour);
 }

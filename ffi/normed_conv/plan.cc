@@ -83,6 +83,10 @@ int workers(const Task& task, const Shape& shape) {
          shape.slice;
 }
 
+int result_warps(const Task& task, const Shape& shape) {
+  return task.backward && !task.depthwise ? kWarpgroup / kWarp : shape.engine_warps;
+}
+
 bool share_out(Side& side, int first_warp, int warps, int channels, int arrays, bool deep) {
   side.first_thread = first_warp * kWarp, side.threads = warps * kWarp;
   side.packs = channels / kPackChannels, side.step = side.threads / side.packs;
@@ -112,7 +116,9 @@ void lay_out(const Task& task, Plan& p) {
     return take(count * size);
   };
   const auto rounds_ahead = [](const Side& s) { return s.arrays ? ceil_div(s.depth, s.turns) : 0; };
-  p.ahead = std::max(p.source_tiles + rounds_ahead(source), 1 + rounds_ahead(target));
+  // The target hears of the lists that the gradient's own warps fill a round later.
+  const int delay = p.result_warps < p.engine_warps ? 2 : 1;
+  p.ahead = std::max(p.source_tiles + rounds_ahead(source), delay + rounds_ahead(target));
   p.lists = p.ahead + kTargetTiles;
   for (Side* side : {&source, &target}) {
     side->lists_at = take(ceil_div(p.lists * side->pixels, 4));
@@ -145,6 +151,23 @@ void lay_out(const Task& task, Plan& p) {
   p.shared_bytes = std::min<int64_t>(16 * std::max({end, reach, furthest, sums}), INT_MAX);
 }
 
+// Lists the products of a dense layer's result. False if they are too many.
+bool list_runs(const Task& task, Plan& p) {
+  const int steps = ceil_div(p.source.channels, kDepth), planes = kDepth / kPackChannels;
+  for (p.run_length = kLongestRun; steps % p.run_length;) --p.run_length;
+  if (p.tap_count * steps / p.run_length > kMostRuns) return false;
+  const int weights_step = task.backward ? planes * p.weights_pitch : kDepth;
+  for (int phase = 0, count = 0; phase < p.target.phases; p.run_ends[phase++] = count) {
+    for (int tap = 0; tap < p.tap_count; ++tap) {
+      for (int step = 0; step < steps && p.taps[tap].phase == phase; step += p.run_length) {
+        p.runs[count++] = {p.taps[tap].source + step * planes * p.source.pitch,
+                           tap * p.inputs + step * weights_step};
+      }
+    }
+  }
+  return true;
+}
+
 // Lists the products of a dense kernel's gradient. False if they are too many.
 bool list_blocks(Plan& p) {
   for (short tap = 0; tap < p.tap_count; ++tap) {
@@ -164,6 +187,7 @@ bool list_blocks(Plan& p) {
 std::optional<Plan> plan_of(const Task& task, const Card& card, const Shape& shape) {
   Plan p{shape};
   if (!draw_canvas(task, p)) return {};
+  p.result_warps = result_warps(task, shape);
   const int of_x = 1 + task.residual, others = p.engine_warps + p.source_warps;
   const int target_warps = block_warps(task.backward, task.depthwise) - others;
   if (!share_out(p.source, p.engine_warps, p.source_warps,
@@ -174,8 +198,8 @@ std::optional<Plan> plan_of(const Task& task, const Card& card, const Shape& sha
     return {};
   }
   lay_out(task, p);
-  if (p.shared_bytes > card.shared || (task.backward && !task.depthwise && !list_blocks(p)))
-    return {};
+  if (p.shared_bytes > card.shared) return {};
+  if (!task.depthwise && (!list_runs(task, p) || (task.backward && !list_blocks(p)))) return {};
   if (task.depthwise) p.workers = workers(task, p), p.by_workers = Divisor(p.workers);
   p.slices = ceil_div(p.target.channels, p.slice);
   p.gradient_size =
@@ -201,8 +225,10 @@ void each_share(const Task& task, int slice, Visit visit) {
   (task.backward ? target : source) *= phases;
   const double engine = 0.7 * slides * slice;
   const int guess = std::lround(warps * engine / (engine + source + target));
+  // Only a window has enough products for a second warpgroup.
+  const int dense = (task.window.taps() > 1 ? 2 : 1) * kWarpgroup / kWarp;
   for (int more = -task.depthwise; more <= task.depthwise; ++more) {
-    const int engines = task.depthwise ? guess + more : kWarpgroup / kWarp, rest = warps - engines;
+    const int engines = task.depthwise ? guess + more : dense, rest = warps - engines;
     const auto least = [](int channels) { return int(ceil_div(channels, kWarp * kPackChannels)); };
     const int middle =
         std::min(std::max<int>(std::lround(rest * source / (source + target)), least(depth)),
@@ -246,9 +272,10 @@ void each_plan(const Task& task, const Card& card, const std::function<void(cons
         if (std::exchange(shape.bands, bands) == bands) continue;
         // A depthwise tile has a strip for each worker, if that fits.
         int strips = task.depthwise ? workers(task, shape) : 1;
-        while (strips &&
-               !each_tile(task, card, shape,
-                          task.depthwise ? strips * strip_cells(task.backward) : kColumns, visit)) {
+        const int strip = task.depthwise
+                              ? strip_cells(task.backward)
+                              : kColumns * result_warps(task, shape) * kWarp / kWarpgroup;
+        while (strips && !each_tile(task, card, shape, strips * strip, visit)) {
           strips /= 2;
         }
       }

@@ -29,6 +29,12 @@ constexpr int kSignalPacks = 8;         // Shared memory starts with the pipelin
 // Dense layers. A product has `kRows` channels by `kColumns` pixels, or in the kernel's gradient by
 // so many channels. The engine has registers for `kMostBlocks` of the latter.
 constexpr int kWarpgroup = 128, kRows = 64, kColumns = 32, kDepth = 16, kMostBlocks = 10;
+constexpr int kMostRuns = 32, kLongestRun = 4;
+
+// Few channels would leave half of the rows empty. So they are the columns, and pixels the rows.
+JAX_OPS_INLINE constexpr bool is_turned(int channels, int cells) {
+  return channels <= kColumns && cells % kRows == 0;
+}
 
 // Depthwise layers. A thread takes a *lane* of channels, in a *strip* of cells. These leave
 // registers for the kernel's gradient, and an odd length keeps neighbours in their own banks.
@@ -82,6 +88,12 @@ struct Tap {
   int phase;   // That of the target.
 };
 
+// Products that follow each other with no test in between, each over `kDepth` channels of one tap:
+// their first operands' places in the source's tile and in the kernel.
+struct alignas(8) Run {
+  int source, weights;
+};
+
 // A product of a dense kernel's gradient: its first channels, and its operands' places in the
 // tiles.
 struct Block {
@@ -106,6 +118,7 @@ struct Plan : Shape {
   bool flat;
   int pitch, width, margin, period, canvas;
   Divisor by_pitch, by_period, by_bands;
+  int result_warps;  // The engine's first ones. A second warpgroup may sum the gradient instead.
   int tiles, slices, parts;
   Divisor by_slices, by_parts;
   int lists, ahead;  // A block knows the pixels of so many tiles, up to so many rounds ahead.
@@ -122,6 +135,8 @@ struct Plan : Shape {
   int tap_count, block_count;
   Tap taps[kMostTaps];
   Block blocks[kMostBlocks];
+  int run_length, run_ends[4];  // The runs are in the order of the target's phases.
+  Run runs[kMostRuns];
 };
 
 // Calls `visit` with each plan that is worth an estimate.

@@ -50,21 +50,18 @@ __device__ __forceinline__ int product_column(int thread, int i) {
   return i / 4 * 8 + thread % 4 * 2 + i % 2;
 }
 
-// `kRows` x `kWidth` sums of the block's first warpgroup.
+// `kRows` x `kWidth` sums of a warpgroup.
 template <typename T, int kWidth>
 struct Product {
   float sums[kWidth / 2] = {};
 
-  // Starts to add `steps` times `kDepth` terms, where `steps` is a positive multiple of `kRun`.
-  // `await_products` must come before any other use of the sums.
+  // Starts to add `kRun` times `kDepth` terms, and moves the operands on. `await_products` must
+  // come before any other use of the sums.
   template <int kRun, bool kA, bool kB>
-  __device__ __forceinline__ void add(Matrix<kA> a, Matrix<kB> b, int steps) {
-#pragma unroll 1
-    do {
-      fence_products();
+  __device__ __forceinline__ void add(Matrix<kA>& a, Matrix<kB>& b) {
+    fence_products();
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) multiply<kA, kB>(a.next(), b.next());
-    } while (steps -= kRun);
+    for (int i = 0; i < kRun; ++i) multiply<kA, kB>(a.next(), b.next());
   }
 
   // Keeps the compiler from moving other uses of the sums past this point.
@@ -73,22 +70,28 @@ struct Product {
     for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
   }
 
-  // Rounds them into a tile of `planes` planes, whose channels are the rows.
+  // Rounds them into a tile of `planes` planes, whose channels are the rows, or if `kTurned` the
+  // columns. An instruction stores 16 pixels of two planes.
+  template <bool kTurned>
   __device__ __forceinline__ void store(int place, int pitch, int planes) const {
-    const int lane = threadIdx.x % kWarp, plane = threadIdx.x / kWarp * 2;
-    Pack* const to =
-        shared_at<Pack>(place) + (plane + lane / 8 % 2) * pitch + lane / 16 * 8 + lane % 8;
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x % kWarpgroup / kWarp;
+    const int lower = lane / 8 % 2, right = lane / 16;
+    Pack* const to = shared_at<Pack>(place) +
+                     (kTurned ? right * pitch + lower * 8 : lower * pitch + right * 8) + lane % 8;
 #pragma unroll
     for (int i = 0; i < kWidth / 16; ++i) {
-      store_transposed(to + 16 * i, packed<T>(reinterpret_cast<const Values&>(sums[N * i])),
-                       plane < planes);
+      const int plane = 2 * (kTurned ? i : warp), pixel = 16 * (kTurned ? warp : i);
+      store_matrices<!kTurned>(to + plane * pitch + pixel,
+                               packed<T>(reinterpret_cast<const Values&>(sums[N * i])),
+                               plane < planes);
     }
   }
 
  private:
   template <bool kA, bool kB>
   __device__ __forceinline__ void multiply(uint64_t a, uint64_t b);
-  __device__ static void store_transposed(Pack* to, Pack words, bool wanted);
+  template <bool kTransposed>
+  __device__ static void store_matrices(Pack* to, Pack words, bool wanted);
 };
 
 // clang-format off
@@ -119,16 +122,24 @@ __device__ __forceinline__ void Product<T, kWidth>::multiply(uint64_t a, uint64_
   }
 }
 
+// After a branch, the compiler would keep the loops' descriptors out of the uniform registers.
+// clang-format off
+#define JAX_OPS_STORE(order)                                                                     \
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0; @wanted "                        \
+               "stmatrix.sync.aligned.m8n8.x4" order ".shared.b16 [%0], {%1, %2, %3, %4}; }"     \
+               :: "r"(unsigned(__cvta_generic_to_shared(to))), "r"(words.x), "r"(words.y),       \
+               "r"(words.z), "r"(words.w), "r"(unsigned{wanted}) : "memory")
+// clang-format on
+
 template <typename T, int kWidth>
-__device__ __forceinline__ void Product<T, kWidth>::store_transposed(Pack* to, Pack words,
-                                                                     bool wanted) {
-  // After a branch, the compiler would keep the loops' descriptors out of the uniform registers.
-  asm volatile(
-      "{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0; "
-      "@wanted stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(
-          unsigned(__cvta_generic_to_shared(to))),
-      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(unsigned{wanted})
-      : "memory");
+template <bool kTransposed>
+__device__ __forceinline__ void Product<T, kWidth>::store_matrices(Pack* to, Pack words,
+                                                                   bool wanted) {
+  if constexpr (kTransposed) {
+    JAX_OPS_STORE(".trans");
+  } else {
+    JAX_OPS_STORE("");
+  }
 }
 
 // Lets products read what this thread has put into shared memory, once they have its signal.
@@ -142,6 +153,7 @@ __device__ __forceinline__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
+#undef JAX_OPS_STORE
 #undef JAX_OPS_MULTIPLY
 #undef JAX_OPS_FIRST_16
 #undef JAX_OPS_8

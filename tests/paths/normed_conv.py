@@ -34,6 +34,7 @@ def cases():
     yield case("wide with a residual", (4, 28, 28, 512), 128, residual="first", keeps=True)
     yield case("joined", (2, 20, 20, 64), 32, split=24, activation="mish", reversed=True)
     yield case("a window", (2, 20, 150, 32), 64, 3, residual="last", keeps=True)
+    yield case("two warpgroups", (6, 100, 150, 32), 64, 3, activation=None, measures=False)
     yield case("a strided window", (2, 21, 20, 32), 24, 3, 2, activation="gelu")
     for size in (3, 5):
         yield case(f"depthwise {size}", (4, 30, 140, 72), None, size)

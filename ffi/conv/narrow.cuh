@@ -11,7 +11,8 @@
 // tile is read once for each tap, and a read serves only a few outputs. In the benchmark's
 // conv/vae-in on an H100, memory runs at two thirds of its peak, and the L1 cache with shared
 // memory at 47 to 64%. Strided 3-D layers are the weak case: in nnunet/2 these kernels take 3 times
-// as long as Torch's for the result, and 1.5 times for the input's gradient.
+// as long as Torch's for the result, and 1.5 times for the input's gradient. Skipping the taps that
+// a phase lacks did not shorten that gradient, and cost other layers up to 7%.
 #pragma once
 
 #include "conv/mma.cuh"

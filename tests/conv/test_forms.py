@@ -15,8 +15,17 @@ from jax_ops._src.conv.options import Options
 from jax_ops._src.conv.passes import Operands, Pass
 from jax_ops._src.core.windows import Window
 from jax_ops._src.im2col.options import Patches
+from jax_ops._src.normed_conv import rule as normed_conv
 from tests import expect
-from tests.helpers import assert_close, assert_equal, lowered_text, measure, normal, with_gradients
+from tests.helpers import (
+    assert_close,
+    assert_equal,
+    kernel_calls,
+    lowered_text,
+    measure,
+    normal,
+    with_gradients,
+)
 
 
 def check_passes(names, image, size, stride, padding, dilation=1, groups=1):
@@ -172,3 +181,18 @@ def test_the_rule(image, size, outputs, options, expected):
     arrays = Operands(*(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))
     chosen = [rule.choose(Pass(arrays, place, window, groups, None)) for place in range(3)]
     assert chosen == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("batch", "channels", "bias", "passes"),
+    [(16, 32, False, 2), (16, 32, True, 1), (16, 64, False, 0), (1, 32, False, 0)],
+)
+def test_which_layers_take_the_resident_kernels(
+    batch, channels, bias, passes, monkeypatch, as_if_built
+):
+    monkeypatch.setattr(normed_conv, "is_available", lambda: True)
+    shapes = (batch, 99, 99, 64), (batch, 99, 99, channels), (3, 3, channels, 64), (64,)
+    arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes[: 3 + bias]]
+    calls = kernel_calls(with_gradients(functools.partial(jax_ops.conv, padding=1)), *arrays)
+    wanted = ["normed_conv_backward", "normed_conv_forward"][:passes]
+    assert [name for name in calls if name.startswith("normed")] == wanted

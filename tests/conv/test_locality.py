@@ -9,12 +9,13 @@ import pytest
 from jax import lax
 
 import jax_ops
-from jax_ops._src.conv import forms
+from jax_ops._src.conv import forms, rule
 from jax_ops._src.conv.passes import KERNEL, Operands, Pass
 from jax_ops._src.core.windows import Window
+from jax_ops._src.normed_conv import rule as normed_conv
 from tests import expect, oracles
 from tests.conv.test_ops import each_op
-from tests.helpers import assert_close, normal, with_gradients
+from tests.helpers import assert_close, kernel_calls, normal, with_gradients
 
 
 def poisoned(arrays):
@@ -140,3 +141,26 @@ def test_nothing_but_nans(groups):
     op = functools.partial(jax_ops.conv, padding=1, groups=groups, implementation="cuda")
     results = jax.jit(with_gradients(op))(x, x, kernel)
     assert all(np.isnan(result).all() for result in jax.tree.leaves(results))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("outputs", "padding"), [(64, ((1, 1), (1, 1))), (40, ((0, 2), (2, 0)))])
+def test_the_resident_kernels(monkeypatch, outputs, padding):
+    if not normed_conv.is_available():
+        pytest.skip("these kernels are for Hopper")
+    monkeypatch.setattr(rule, "RESIDENT_POSITIONS", 0)
+    shapes = (2, 7, 9, 32), (3, 3, 32, outputs), (2, 7, 9, outputs)
+    *operands, cotangent = arrays = [normal(i, s, "bfloat16") for i, s in enumerate(shapes)]
+    step = jax.jit(with_gradients(functools.partial(jax_ops.conv, padding=padding)))
+    assert {"normed_conv_forward", "normed_conv_backward"} < {
+        *kernel_calls(step, cotangent, *operands)
+    }
+    truth = functools.partial(
+        oracles.conv.conv, stride=(1, 1), padding=padding, dilation=(1, 1), groups=1
+    )
+    clean = jax.tree.leaves(expect.multilinear(*operands, cotangent=cotangent, truth=truth))
+    for case, (*bad, cotangent) in enumerate(poisoned(arrays)):
+        with np.errstate(invalid="ignore"):
+            wanted = jax.tree.leaves(truth(*bad, cotangent=cotangent))
+        for each in zip(jax.tree.leaves(step(cotangent, *bad)), wanted, clean, strict=True):
+            assert_local(*each, f"poison {case}")

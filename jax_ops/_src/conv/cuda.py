@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._src.conv import forms, kernels, reference, rule
+from jax_ops._src.conv import forms, kernels, reference, resident, rule
 from jax_ops._src.conv.options import Options
 from jax_ops._src.conv.passes import FEATURES, IMAGE, KERNEL, Operands, Pass
 from jax_ops._src.core import fusion
@@ -50,11 +50,11 @@ def _split(options: Options, place: int, count: int, array: jax.Array, length: i
     return jnp.broadcast_to(array, (length, *array.shape[1:]))
 
 
-def _form(options: Options, p: Pass) -> str | None:
+def _form(options: Options, p: Pass, with_bias: bool = False) -> str | None:
     """None if the pass sums nothing."""
     if any(0 in array.shape for array in p.arrays):
         return None
-    return rule.choose_kernel(p) if options.own_kernels else rule.choose(p)
+    return rule.choose_kernel(p) if options.own_kernels else rule.choose(p, with_bias)
 
 
 def _run(
@@ -66,7 +66,7 @@ def _run(
     p = _pass(options, arrays, wanted, count)
     if length == 0 or count == 0:
         return p.zeros((length, *arrays[wanted].shape[1:]), p.result.dtype)
-    form = _form(options, p)
+    form = _form(options, p, bias is not None)
     if bias is not None:
         bias = fold(bias, count, (p.result.shape[-1],))
         # XLA has cuDNN add a bias, and a residual behind it, only in the type of the result.
@@ -110,9 +110,15 @@ def _both_at_once(options: Options, arrays: Operands, lengths: Sequence[int]) ->
     """The gradients of the input and the kernel, if one kernel can make them together."""
     place, count = _places(options)[0], vmap_size_of(arrays)
     p = _pass(options, arrays, place, count)
-    if _form(options, p) != "depthwise" or 0 in lengths:
+    if (form := _form(options, p)) is None or 0 in lengths:
         return None
-    results = kernels.depthwise_with_kernel(p, _merge(options, place, count, arrays[place]))
+    if form == "depthwise":
+        both = kernels.depthwise_with_kernel
+    elif place == IMAGE and not options.own_kernels and rule.is_resident(p):
+        both = resident.gradients
+    else:
+        return None
+    results = both(p, _merge(options, place, count, arrays[place]))
     triples = zip((place, KERNEL), results, lengths, strict=True)
     return [_split(options, place, count, result, n) for place, result, n in triples]
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._src.conv import chunks, kernels, reference
+from jax_ops._src.conv import chunks, kernels, reference, resident
 from jax_ops._src.conv.passes import FEATURES, IMAGE, KERNEL, Form, Operands, Pass, same
 from jax_ops._src.core.windows import Window
 from jax_ops._src.im2col import cuda as patch_kernels
@@ -242,7 +242,7 @@ def narrow(p: Pass, bias: jax.Array | None = None) -> jax.Array:
 FUSED = {"depthwise": kernels.depthwise, "narrow": narrow}  # These add a bias themselves.
 FORMS: dict[str, Form] = {
     f.__name__: f for f in (direct, columns, blocks, folded, interleaved, flat, *FUSED.values())
-}
+} | {"resident": resident.features}
 
 
 def risks_transform(name: str, p: Pass) -> bool:
@@ -302,5 +302,6 @@ def applicable(p: Pass) -> list[str]:
         "flat": _flattens(p),
         "depthwise": kernels.suits_depthwise(p),
         "narrow": kernels.suits_narrow(p),
+        "resident": p.wanted == FEATURES and resident.suits(p),
     }
     return [name for name in FORMS if suits.get(name, True)]

@@ -18,8 +18,8 @@ is spared when it keeps its arrays in cuDNN's order:
 
 import math
 
-from jax_ops._src.conv import chunks, forms, kernels
-from jax_ops._src.conv.passes import IMAGE, KERNEL, Pass
+from jax_ops._src.conv import chunks, forms, kernels, resident
+from jax_ops._src.conv.passes import FEATURES, IMAGE, KERNEL, Pass
 from jax_ops._src.core import checks
 
 TILE = 64  # cuDNN's tiles have at least so many channels on each side. With fewer, some are zeros.
@@ -28,6 +28,7 @@ ALIGNMENT = 8  # It needs channels in multiples of this, and other counts cost a
 # new values of the image.
 POSITION_VALUES = 320
 SMALL = 2**21  # With fewer values in the image and the features, more launches undo any gain.
+RESIDENT_POSITIONS = 2**17  # The resident kernels take some 10 µs to start.
 
 
 def choose_kernel(p: Pass) -> str:
@@ -39,16 +40,27 @@ def choose_kernel(p: Pass) -> str:
     return "narrow" if kernels.suits_narrow(p) and not product else "columns"
 
 
-def choose(p: Pass) -> str:
+def choose(p: Pass, with_bias: bool = False) -> str:
     """The form under `implementation=None`: the fastest that is as exact as was asked."""
     if not isinstance(p.arrays.image.size, int):  # Symbolic, in `jax.export`.
         return "direct"
+    if p.wanted == FEATURES and not with_bias and is_resident(p):  # A bias would take a pass.
+        return "resident"
     name = _fastest(p)
     if p.highest and name in ("direct", "flat") and _loses_digits(p):
         return "columns"
     if p.highest and forms.risks_transform(name, p):
         return "direct" if name == "flat" else "columns"
     return name
+
+
+def is_resident(p: Pass) -> bool:
+    """Whether those kernels are the fastest for the features, and for both gradients together."""
+    few, many = sorted(p.fans)
+    # The narrow kernels are as fast with fewer channels, and cuDNN with whole tiles.
+    if not (TILE // 2 <= few < TILE and many > TILE // 2 and resident.suits(p)):
+        return False
+    return math.prod(p.arrays.features.shape[:-1]) >= RESIDENT_POSITIONS
 
 
 def _loses_digits(p: Pass) -> bool:

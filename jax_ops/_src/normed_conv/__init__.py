@@ -1,1 +1,1 @@
-"""A convolution with the batch norms around it inside. Only `accelerate` calls it."""
+"""A convolution with the batch norms around it inside. It has no public function."""

@@ -41,7 +41,7 @@ def _call(
     return sharding.vary_like(found, arrays)
 
 
-def _forward(options: Options, *args: jax.Array) -> Arrays:
+def convolve(options: Options, *args: jax.Array) -> Arrays:
     given = options.operands(args)
     x, outputs = given.x, given.kernel.shape[3]
     channels = x.shape[3] + (0 if given.joined is None else given.joined.shape[3])
@@ -56,7 +56,7 @@ def _forward(options: Options, *args: jax.Array) -> Arrays:
     return list(compress(found, options.made))
 
 
-def _backward(options: Options, *args: jax.Array) -> Arrays:
+def pull_back(options: Options, *args: jax.Array) -> Arrays:
     count, kept = sum(options.given), 2 * options.measures
     given, saved = options.operands(args), args[count : count + kept] or (None, None)
     d_y, d_a, *d_statistics = options.results(args[count + kept :])
@@ -80,10 +80,10 @@ def _along_vmap_axis(function: Callable[..., Arrays], args: Arrays) -> Arrays:
 
 
 def forward(options: Options, _: Sequence[int], *args: jax.Array) -> Arrays:
-    return _along_vmap_axis(functools.partial(_forward, options), args)
+    return _along_vmap_axis(functools.partial(convolve, options), args)
 
 
 def backward(options: Options, vmap_sizes: Sequence[int | None], *args: jax.Array) -> Arrays:
-    gradients = _along_vmap_axis(functools.partial(_backward, options), args)
+    gradients = _along_vmap_axis(functools.partial(pull_back, options), args)
     triples = zip(gradients, vmap_sizes, args, strict=False)
     return [unfold(g, vmap_size_of(args), n, like) for g, n, like in triples if n is not None]

@@ -184,15 +184,22 @@ def test_the_rule(image, size, outputs, options, expected):
 
 
 @pytest.mark.parametrize(
-    ("batch", "channels", "bias", "passes"),
-    [(16, 32, False, 2), (16, 32, True, 1), (16, 64, False, 0), (1, 32, False, 0)],
+    ("batch", "channels", "stride", "bias", "passes"),
+    [
+        (16, 32, 1, False, 2),
+        (16, 32, 1, True, 1),
+        (16, 32, 2, False, 1),
+        (16, 64, 1, False, 0),
+        (1, 32, 1, False, 0),
+    ],
 )
 def test_which_layers_take_the_resident_kernels(
-    batch, channels, bias, passes, monkeypatch, as_if_built
+    batch, channels, stride, bias, passes, monkeypatch, as_if_built
 ):
     monkeypatch.setattr(normed_conv, "is_available", lambda: True)
-    shapes = (batch, 99, 99, 64), (batch, 99, 99, channels), (3, 3, channels, 64), (64,)
+    image = batch, 99 * stride, 99 * stride, channels
+    shapes = (batch, 99, 99, 64), image, (3, 3, channels, 64), (64,)
     arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes[: 3 + bias]]
-    calls = kernel_calls(with_gradients(functools.partial(jax_ops.conv, padding=1)), *arrays)
+    step = with_gradients(functools.partial(jax_ops.conv, stride=stride, padding=1))
     wanted = ["normed_conv_backward", "normed_conv_forward"][:passes]
-    assert [name for name in calls if name.startswith("normed")] == wanted
+    assert [name for name in kernel_calls(step, *arrays) if name.startswith("normed")] == wanted

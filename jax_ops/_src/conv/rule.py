@@ -55,12 +55,16 @@ def choose(p: Pass, with_bias: bool = False) -> str:
 
 
 def is_resident(p: Pass) -> bool:
-    """Whether those kernels are the fastest for the features, and for both gradients together."""
-    few, many = sorted(p.fans)
-    # The narrow kernels are as fast with fewer channels, and cuDNN with whole tiles.
-    if not (TILE // 2 <= few < TILE and many > TILE // 2 and resident.suits(p)):
+    """Whether those kernels are the fastest, for the features or for both gradients together.
+
+    The narrow kernels are as fast with fewer channels. cuDNN is as fast with a whole tile of the
+    image's channels, and faster for strided features.
+    """
+    channels, outputs = p.fans
+    if not (TILE // 2 <= channels < TILE and outputs > TILE // 2 and resident.suits(p)):
         return False
-    return math.prod(p.arrays.features.shape[:-1]) >= RESIDENT_POSITIONS
+    large = math.prod(p.arrays.features.shape[:-1]) >= RESIDENT_POSITIONS
+    return large and (p.wanted == IMAGE or max(p.window.stride) == 1)
 
 
 def _loses_digits(p: Pass) -> bool:

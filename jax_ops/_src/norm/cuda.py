@@ -149,17 +149,14 @@ def _of_shift(call: _Call, saved: Operands, means: jax.Array, *sums: jax.Array) 
     weighted, plain = (scale * array.reshape(shape) for array in sums)
     rate = lax.rsqrt(saved.variance + call.options.epsilon)[..., None]
     distance = (by_group(means) - saved.mean[..., None]) * rate
-    return rate * (
-        plain - plain.mean(3, keepdims=True) - distance * weighted.mean(3, keepdims=True)
-    )
+    through_statistics = plain.mean(3, keepdims=True) + distance * weighted.mean(3, keepdims=True)
+    return rate * (plain - through_statistics)
 
 
 def backward(options: Options, vmap_sizes: Sequence[int | None], *args: Any) -> Arrays:
     saved, (signs, means), (d_y, *d_statistics) = options.saved(args)
-    call, lengths = (
-        _Call(options, saved, signs, means, d_y, *d_statistics),
-        options.operands(vmap_sizes),
-    )
+    call = _Call(options, saved, signs, means, d_y, *d_statistics)
+    lengths = options.operands(vmap_sizes)
     wanted = Operands(*(length is not None for length in lengths))
     d_y = jnp.zeros_like(saved.x) if d_y is None else d_y
     d_statistics = d_statistics or [None, None]
@@ -201,9 +198,7 @@ def backward(options: Options, vmap_sizes: Sequence[int | None], *args: Any) -> 
         of_parameter(d_scale, saved.scale),
         of_parameter(d_bias, saved.bias),
         arrays[-1] if linear else d_residual,
-        of_parameter(_of_shift(call, saved, means, d_scale, d_bias), saved.shift)
-        if wanted.shift
-        else None,
+        wanted.shift and of_parameter(_of_shift(call, saved, means, d_scale, d_bias), saved.shift),
         *(through_statistics(d_scale, d_bias) if options.has.mean else ()),
     )
     triples = compress(

@@ -54,7 +54,8 @@ def is_enabled(dtype: Any) -> bool:
 
 def is_annotated(equation: JaxprEqn) -> bool:
     """Whether its author has said where or how XLA is to run it."""
-    return bool(equation.ctx.compute_type or equation.ctx.xla_metadata)
+    # From JAX 0.12.1 on, `compute_on` is a primitive of its own, which no rule enters.
+    return bool(getattr(equation.ctx, "compute_type", None) or equation.ctx.xla_metadata)
 
 
 def _is_ordinary(aval: Any) -> bool:

@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+import jax
 import numpy as np
 
 from tests.oracles import cross_entropy
@@ -19,7 +20,10 @@ def _cubic(x, a):
 def _nearest(i, n, m, convention):
     """In float32, as Torch computes it, and as XLA compiles JAX's formula."""
     i, n, m = map(np.float32, (i, n, m))
-    return int(i * (n / m) if convention == "torch" else (2 * i + 1) / 2 * (n * (1 / m)))
+    if convention == "torch":
+        return int(i * (n / m))
+    centre = (2 * i + 1) / 2
+    return int(centre * n * (1 / m) if jax.__version_info__ >= (0, 12) else centre * (n * (1 / m)))
 
 
 def matrix(n, m, method="linear", convention="jax", align_corners=False, antialias=None):

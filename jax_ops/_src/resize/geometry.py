@@ -69,9 +69,12 @@ def _rounds_down(xp: ModuleType, axis: Axis, index: Any) -> Any:
     repeated here, as far as float32 can count pixels.
     """
     n, m = (xp.full(1, size, "float32") for size in (axis.source, axis.target))
-    ratio = n / m if axis.filter.convention == "torch" else n * (1 / m)  # As XLA compiles it.
     place = xp.arange(axis.target, dtype="float32") + (0.5 if axis.filter.centred else 0.0)
-    return (place * ratio < index.astype("float32")) & (index < 2**22) & (place < 2**22)
+    if axis.filter.convention == "torch":
+        sample = place * (n / m)
+    else:  # As XLA compiles `place * n / m`. Before JAX 0.12 it joins the two constants.
+        sample = place * (n * (1 / m)) if jax.__version_info__ < (0, 12) else place * n * (1 / m)
+    return (sample < index.astype("float32")) & (index < 2**22) & (place < 2**22)
 
 
 def _clamps(own: Filter) -> bool:

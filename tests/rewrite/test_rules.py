@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from flax import linen
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 import jax_ops.linen
 from jax_ops import accelerate
+from jax_ops._src.rewrite import match
 from tests.helpers import lowered_text, normal
 from tests.rewrite.compare import (
     assert_unchanged,
@@ -381,3 +383,42 @@ def test_a_convolution_takes_the_zeros_around_its_image(edges, value, taken):
     args = normal(0, (2, 4, 4, 3)), normal(1, (3, 3, 3, 3))
     assert ("_pad" not in str(jax.make_jaxpr(accelerate(function))(*args))) == taken
     assert_unchanged(function, *args)
+
+
+@pytest.fixture
+def softmax_has_a_rule():
+    """As from JAX 0.12.1 on, where `logsumexp` has one too."""
+    match._traced.cache_clear()
+    with jax.softmax_custom_jvp(True):
+        yield
+    match._traced.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("rule", "found"),
+    [
+        (lambda y, t: y * (t - (y * t).sum(1, keepdims=True)), True),
+        (lambda y, t: y * (t - (y * t).sum(0, keepdims=True)), False),
+        (lambda y, t: y * (t.T - (y * t).sum(1, keepdims=True)), False),
+        (lambda y, t: y * (t - (y * t.T).sum(1, keepdims=True)), False),
+        (lambda y, t: y * t, False),
+    ],
+    ids=["true", "other axis", "turned", "turned in the sum", "diagonal"],
+)
+def test_a_function_of_rows_is_found_only_with_the_same_rule(softmax_has_a_rule, rule, found):
+    @jax.custom_jvp
+    def softmax(x):
+        powers = jnp.exp(x - jnp.max(x, 1, initial=-jnp.inf, keepdims=True))
+        return powers / powers.sum(1, keepdims=True)
+
+    softmax.defjvp(lambda at, along: (y := softmax(*at), rule(y, *along)))
+    for function, x in (softmax, normal(0, (4, 4))), (jax.vmap(softmax, 1), normal(0, (4, 4, 4))):
+        assert ("XLA is as fast" in reasons(function, x)) == found
+
+
+def test_annotated_work_is_left():
+    def block(x):
+        with set_xla_metadata(stage="first"):
+            return norm(x)
+
+    assert calls(block, normal(0, (2, 4, 4, 3))) == []

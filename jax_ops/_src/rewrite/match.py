@@ -6,7 +6,7 @@ and never a result.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -134,6 +134,16 @@ def _unify(
         return
     elif pattern.op in REDUCTIONS:
         yield from _unify(graph, pattern.reduced()[0], *term.reduced(), uses, depth)
+    elif pattern.op == "custom_jvp_call" and _takes_rows(pattern):
+        if inside := _uses_of_rows(pattern, term, depth):
+            row = pattern.at(pattern.operands[0], axes.fresh([ROW]))
+            ways: Iterable[tuple] = [uses]
+            for use in inside:
+                own = scope if use.scope is None else use.scope
+                ways = [
+                    new for old in ways for new in _unify(graph, row, use.term, own, old, depth)
+                ]
+            yield from ways
     elif pattern.op == "custom_jvp_call":
         if _is_same_function(pattern, term, depth):
             yield from all_of(pattern.args, term.args, uses)
@@ -191,6 +201,37 @@ def _is_same_function(pattern: Term, term: Term, depth: int) -> bool:
     if key not in theirs.notes:
         theirs.notes[key] = agree(False) and (depth == 0 or agree(True))
     return theirs.notes[key]
+
+
+def _takes_rows(pattern: Term) -> bool:
+    """Whether a `custom_jvp` function reduces a vector, as `softmax` does from JAX 0.12.1 on."""
+    step = pattern.unrounded.node.step
+    body = step and _body(step, False)
+    return bool(body and any(s.equation.primitive.name in REDUCTIONS for s in body.steps))
+
+
+def _uses_of_rows(pattern: Term, term: Term, depth: int) -> list[_Use] | None:
+    """Where such a function reads its first operand, if it has the pattern's value and rule.
+
+    Its rule's reads of the tangent count too, so that these must be along the same rows.
+    """
+    ours, theirs = pattern.unrounded.node.step, term.unrounded.node.step
+    assert ours and theirs
+    if len(theirs.outputs) != 1 or theirs.inputs[0].form.op == "constant":
+        return None
+    uses: list[_Use] = []
+    for tangents in (False, True) if depth else (False,):
+        wanted, found = _body(ours, tangents), _body(theirs, tangents)
+        if wanted is None or found is None or len(wanted.inputs) != len(found.inputs):
+            return None
+        for a, b in zip(wanted.outputs, found.outputs, strict=True):
+            result = term.at(b, term.unrounded.axes)
+            ways = _unify(wanted, Term.of(a), result, None, (), depth - tangents)
+            fit = (way for way in ways if all(u.term.node is found.inputs[u.argument] for u in way))
+            if (own := next(fit, None)) is None:
+                return None
+            uses += [u._replace(term=term.at(theirs.inputs[0], u.term.axes)) for u in own]
+    return uses
 
 
 def _body(step: Step, tangents: bool) -> Graph | None:

@@ -54,8 +54,9 @@ def is_product(logits: Term, classes: axes.Axes) -> bool:
 
 
 def find(root: Term) -> Found:
-    for op, last, patterns in (softmax, "div", SOFTMAX), (log_softmax, "sub", LOG_SOFTMAX):
-        if found := root.op == last and any_of(patterns, root):
+    forms = (softmax, ("div", "custom_jvp_call"), SOFTMAX), (log_softmax, ("sub",), LOG_SOFTMAX)
+    for op, last, patterns in forms:
+        if found := root.op in last and any_of(patterns, root):
             (x,), classes = found.args, axes.size(found.over)
             if not isinstance(classes, int) or classes < LEAST_CLASSES:
                 reason = f"XLA is as fast on rows of fewer than {LEAST_CLASSES} classes"

@@ -407,11 +407,16 @@ def softmax_has_a_rule():
 )
 def test_a_function_of_rows_is_found_only_with_the_same_rule(softmax_has_a_rule, rule, found):
     @jax.custom_jvp
-    def softmax(x):
+    def ruled(x, *_):
         powers = jnp.exp(x - jnp.max(x, 1, initial=-jnp.inf, keepdims=True))
         return powers / powers.sum(1, keepdims=True)
 
-    softmax.defjvp(lambda at, along: (y := softmax(*at), rule(y, *along)))
+    def softmax(x):
+        """With as many operands as JAX's own, which had a constant one before 0.12.1."""
+        (call,) = jax.make_jaxpr(jax.nn.softmax)(x).eqns
+        return ruled(x, *[-jnp.inf] * (len(call.invars) - 1))
+
+    ruled.defjvp(lambda at, along: (y := ruled(*at), rule(y, along[0])))
     for function, x in (softmax, normal(0, (4, 4))), (jax.vmap(softmax, 1), normal(0, (4, 4, 4))):
         assert ("XLA is as fast" in reasons(function, x)) == found
 

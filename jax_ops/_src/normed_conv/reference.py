@@ -11,6 +11,7 @@ from jax_ops._src.conv import reference as conv
 from jax_ops._src.core import checks
 from jax_ops._src.core.op import Arrays
 from jax_ops._src.norm import reference as norm
+from jax_ops._src.norm.options import Operands as NormOperands
 from jax_ops._src.normed_conv.options import Options, Results
 
 
@@ -18,14 +19,8 @@ def _compose(convolve: Callable[..., Arrays], options: Options, *args: jax.Array
     given = options.operands(args)
     a = given.x if given.joined is None else jnp.concatenate([given.x, given.joined], -1)
     if options.norm:
-        operands: tuple = (
-            a,
-            given.scale,
-            given.bias,
-            given.residual,
-            None,
-            given.mean,
-            given.variance,
+        operands = NormOperands(
+            a, given.scale, given.bias, given.residual, mean=given.mean, variance=given.variance
         )
         flat = (
             o.reshape(a.shape[0], -1, a.shape[3]) if o.ndim > 1 else o

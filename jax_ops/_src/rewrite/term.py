@@ -156,6 +156,10 @@ class Term:
         """Whether it has all of the other's indices."""
         return not axes.without(other.axes, self.axes)
 
+    def varies(self, along: Axes) -> bool:
+        """Whether it has any of these indices."""
+        return not set(self.axes).isdisjoint(axes.flat(along))
+
     def is_same(self, other: "Term") -> bool:
         if self.op == other.op == "constant":
             return self.node.form.value == other.node.form.value

@@ -45,7 +45,7 @@ def one_hot(term: Term) -> Labels | None:
     selects = term.op == "select_n" and [arg.number for arg in term.args[1:]] == [0, 1]
     flags = term.args[0] if selects or term.op == "convert_element_type" else term
     for indices, counter in flags.either_way("eq"):
-        if (classes := _counted(counter)) and set(indices.axes).isdisjoint(classes):
+        if (classes := _counted(counter)) and not indices.varies(classes):
             return Labels(indices, classes, "zero")
     return None
 

@@ -136,11 +136,7 @@ def _by_difference(root: Term, term: Term, tail: Tail) -> Iterator[Loss | Refusa
 
 def _targets(tail: Tail, classes: Axes) -> tuple[Term, Tail] | None:
     """The one step that differs by class, and the tail with all that does not."""
-
-    def by_class(term: Term) -> bool:
-        return not set(term.axes).isdisjoint(axes.flat(classes))
-
-    places = [place for place, (_, term) in enumerate(tail.steps) if by_class(term)]
+    places = [place for place, (_, term) in enumerate(tail.steps) if term.varies(classes)]
     if len(places) != 1:
         return None
     (place,) = places
@@ -149,7 +145,7 @@ def _targets(tail: Tail, classes: Axes) -> tuple[Term, Tail] | None:
     if op != "mul" and (place, op) != (0, True):
         return None
     tail = tail._replace(steps=(*tail.steps[:place], *tail.steps[place + 1 :]))
-    while op == "mul" and (ways := [way for way in target.scalings() if not by_class(way[1])]):
+    while op == "mul" and (ways := [w for w in target.scalings() if not w[1].varies(classes)]):
         (inner, factor), *_ = ways
         target, tail = inner, tail.after(str(target.op), factor)
     return target, tail

@@ -85,13 +85,9 @@ def _before_shifts(found: Normalised, layout: _Layout) -> Iterator[Normalised]:
     """
     pixels = layout.pixels + layout.batch * layout.over_batch
     for x, shift in found.x.either_way("add") if len(found.shifts) < MOST_SHIFTS else ():
-        if found.over is not None and x.covers(found.x) and not _varies(shift, pixels):
+        if found.over is not None and x.covers(found.x) and not shift.varies(pixels):
             yield from _before_shifts(found._replace(x=x, shifts=(*found.shifts, shift)), layout)
     yield found
-
-
-def _varies(term: Term, along: Axes) -> bool:
-    return not set(term.axes).isdisjoint(axes.flat(along))
 
 
 def _split(stages: Stages, root: Term) -> tuple[Stages, Term | None]:
@@ -180,7 +176,7 @@ class Norm:
     @property
     def shifts(self) -> Stages:
         """Those that the mean does not cancel."""
-        return tuple(("add", t) for t in self.found.shifts if _varies(t, self.layout.within))
+        return tuple(("add", t) for t in self.found.shifts if t.varies(self.layout.within))
 
     @property
     def implementation(self) -> Implementation:

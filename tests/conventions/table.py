@@ -225,26 +225,41 @@ def _activation(op, oracle, shapes, names, kernel="activation", **options):
     )
 
 
-def _norm(name, **options):
-    """A batch norm has a residual, and a group norm a shift for each example."""
-    grouped = name == "group_norm"
-    form = norms.shifted if grouped else lambda function: function
-
-    def make(seed, batch, dtype):
-        *arrays, residual = norms.arrays(seed, (batch, 2, 4), dtype, -1, 4, dtype)
-        return *arrays, residual[:, 0] if grouped else residual
-
+def _norm(name, count, **options):
+    """With a small epsilon, so few values would have gradients that nearly cancel."""
     return Entry(
         name=name,
-        op=functools.partial(form(norms.norm), **options),
-        make=make,
-        oracle=functools.partial(form(norms.oracle), **options),
-        names=("x", "scale", "bias", "shift" if grouped else "residual"),
-        batched=(True, False, False, True),
+        op=functools.partial(norms.norm, **options),
+        make=lambda seed, batch, dtype: norms.arrays(seed, (batch, 2, 4), dtype, -1, count, dtype),
+        oracle=functools.partial(norms.oracle, **options),
+        names=("x", "scale", "bias", "residual")[:count],
+        batched=(True, False, False, True)[:count],
         kernels=("norm_forward", "norm_backward"),
-        statistics=64 * (2 * 2 + 4 * grouped),
-        picks=grouped,
+        statistics=2 * 64 * 2,
+        picks=name == "group_norm",
     )
+
+
+def _shifted(norm):
+    """A group norm with a shift for each example. It keeps a mean for each of those values."""
+
+    def make(seed, batch, dtype):
+        *arrays, fourth = norms.arrays(seed, (batch, 2, 4), dtype, -1, 4, dtype)
+        return *arrays, fourth[:, 0]
+
+    return dataclasses.replace(
+        norm,
+        name="shifted_group_norm",
+        op=norms.shifted(norm.op),
+        make=make,
+        oracle=norms.shifted(norm.oracle),
+        names=(*norm.names, "shift"),
+        batched=(*norm.batched, True),
+        statistics=norm.statistics + 64 * 4,
+    )
+
+
+GROUP_NORM = _norm("group_norm", 3, groups=2, activation="swish", epsilon=0.5)
 
 
 def _convolution(name, kernel, kernels):
@@ -397,8 +412,9 @@ TABLE = [
         batched=(True, False, False, True, True),
         kernels=("causal_conv_forward", "causal_conv_backward"),
     ),
-    _norm("batch_norm", activation="leaky", epsilon=0.5),
-    _norm("group_norm", groups=2, activation="swish", epsilon=0.5),
+    _norm("batch_norm", 4, activation="leaky", epsilon=0.5),
+    GROUP_NORM,
+    _shifted(GROUP_NORM),
     _activation("activation", activations.activation, [(6,)], ("x",), name="mish"),
     _activation("gated_activation", activations.gated, [(3, 4)], ("x",), name="swish"),
     _activation(

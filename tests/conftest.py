@@ -14,6 +14,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 
 from jax_ops._src.core import extension  # noqa: E402
+from jax_ops._src.normed_conv import rule as normed_conv  # noqa: E402
 from jax_ops.diagnostics import why_no_kernels  # noqa: E402
 from tests import helpers, host_kernels, sample  # noqa: E402
 
@@ -141,6 +142,13 @@ def x64():
 def as_if_built(monkeypatch):
     """Lets a test lower programs for CUDA, also in a build without kernels."""
     monkeypatch.setattr(extension, "obstacle", lambda: None)
+
+
+@pytest.fixture
+def as_if_on_hopper(as_if_built, monkeypatch):
+    """Lets the rules choose the kernels of `normed_conv` too, whatever the card and the build."""
+    monkeypatch.setattr(extension, "MODULE", None)  # A build for another card lacks the handlers.
+    monkeypatch.setattr(normed_conv, "is_available", lambda: True)
 
 
 @pytest.fixture(autouse=True)

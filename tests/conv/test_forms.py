@@ -13,10 +13,8 @@ import jax_ops
 from jax_ops._src.conv import chunks, cuda, forms, reference, rule
 from jax_ops._src.conv.options import Options
 from jax_ops._src.conv.passes import Operands, Pass
-from jax_ops._src.core import extension
 from jax_ops._src.core.windows import Window
 from jax_ops._src.im2col.options import Patches
-from jax_ops._src.normed_conv import rule as normed_conv
 from tests import expect
 from tests.helpers import (
     assert_close,
@@ -195,10 +193,8 @@ def test_the_rule(image, size, outputs, options, expected):
     ],
 )
 def test_which_layers_take_the_resident_kernels(
-    batch, channels, stride, bias, passes, monkeypatch, as_if_built
+    batch, channels, stride, bias, passes, as_if_on_hopper
 ):
-    monkeypatch.setattr(extension, "MODULE", None)  # A build for another card lacks the handlers.
-    monkeypatch.setattr(normed_conv, "is_available", lambda: True)
     image = batch, 99 * stride, 99 * stride, channels
     shapes = (batch, 99, 99, 64), image, (3, 3, channels, 64), (64,)
     arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes[: 3 + bias]]

@@ -10,7 +10,6 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
-from jax_ops._src.core import extension
 from jax_ops._src.normed_conv import rule
 from jax_ops._src.rewrite import chains
 from tests.helpers import kernel_calls, normal
@@ -208,10 +207,7 @@ def test_a_sharded_batch_is_not_gathered(route, axis_type, function):
     assert collectives <= {"all-reduce"}
 
 
-def test_a_chain_makes_no_pass_for_its_norms(as_if_built, monkeypatch):
-    monkeypatch.setattr(extension, "MODULE", None)  # A build for another card lacks the handlers.
-    monkeypatch.setattr(rule, "is_available", lambda: True)
-
+def test_a_chain_makes_no_pass_for_its_norms(as_if_on_hopper):
     def chain(w, x):
         return conv(w, "one", block(w, "deep", block(w, "one", x)))
 

@@ -117,6 +117,6 @@ def _route(options: Pool, implementation: Implementation) -> Pool:
         options,
         separable=separable,
         fused=chooses and options.is_inside and sparse and not separable,
-        # That is a broadcast, which the kernel matches only where it unrolls its window.
-        fused_adjoint=chooses and options.is_tiling and max(window.size) > 2,
+        # That is a plain sum and a broadcast, which the kernels match only where they unroll.
+        fused_tiles=chooses and options.is_tiling and max(window.size) > 2,
     )

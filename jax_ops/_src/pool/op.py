@@ -15,6 +15,7 @@ def _axes(options: Pool, stem: str) -> Axes:
 
 
 def describe_average(options: Pool) -> Op:
+    on_xla = options.reduction or options.fused or options.fused_tiles
     return Op(
         name="avg_pool",
         options=options,
@@ -23,7 +24,7 @@ def describe_average(options: Pool) -> Op:
         independent=("batch", "channel"),
         batch="batch",
         reference=reference.average,
-        forward=None if options.reduction or options.fused else cuda.average,
+        forward=None if on_xla else cuda.average,
         adjoint=describe_average_adjoint,
     )
 
@@ -36,7 +37,7 @@ def describe_average_adjoint(options: Pool) -> Op:
         ins=op.outs,
         outs=op.ins,
         reference=reference.average_adjoint,
-        forward=None if options.reduction or options.fused_adjoint else cuda.average_adjoint,
+        forward=None if options.reduction or options.fused_tiles else cuda.average_adjoint,
         adjoint=describe_average,
     )
 

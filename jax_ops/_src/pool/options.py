@@ -20,7 +20,7 @@ class Pool:
       reduction: Whether the pool is global and left to XLA, which fuses a reduction with the op
         before it, and splits one long window among many threads.
       fused: Whether a forward pass that keeps nothing is left to XLA.
-      fused_adjoint: The same for the average's backward pass.
+      fused_tiles: Whether both passes of the average are.
     """
 
     window: Window
@@ -31,7 +31,7 @@ class Pool:
     separable: bool = False
     reduction: bool = False
     fused: bool = False
-    fused_adjoint: bool = False
+    fused_tiles: bool = False
 
     @property
     def passes(self) -> list["Pool"]:

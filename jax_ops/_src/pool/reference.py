@@ -147,7 +147,16 @@ def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def largest(pool: Pool, x: jax.Array) -> jax.Array:
-    return _reduce_windows(pool, x, -np.inf, _larger)
+    w = pool.window
+    if pool.reduction or not pool.is_inside or 0 in pool.positions or w.taps > MOST_UNROLLED:
+        return _reduce_windows(pool, x, -np.inf, _larger)
+    # For some numbers of channels, XLA's loop over a window is a quarter slower than slices.
+    for a, axis in reversed(list(enumerate(pool.spatial_axes))):
+        length = (pool.positions[a] - 1) * w.stride[a] + 1
+        starts = range(0, w.span[a], w.dilation[a])
+        taps = [lax.slice_in_dim(x, i, i + length, w.stride[a], axis) for i in starts]
+        x = functools.reduce(lax.max, taps)
+    return x
 
 
 def maximum(options: Pool, x: jax.Array) -> Arrays:
@@ -211,10 +220,20 @@ def _divisors(pool: Pool, dtype: np.dtype) -> jax.Array:
     return product.astype(dtype)
 
 
+def _sum_tiles(pool: Pool, x: jax.Array) -> jax.Array:
+    for a, axis in reversed(list(enumerate(pool.spatial_axes))):
+        split = pool.positions[a], pool.window.size[a]
+        x = x.reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :]).sum(axis + 1)
+    return x
+
+
 def average(options: Pool, x: jax.Array) -> Arrays:
     y = x.astype(checks.compute_dtype(x))
-    for pool in options.passes:
-        y = _reduce_windows(pool, y, 0, lax.add)
+    if options.is_tiling and not options.reduction and options.window.taps > SHORT_SUM:
+        y = _sum_tiles(options, y)
+    else:
+        for pool in options.passes:
+            y = _reduce_windows(pool, y, 0, lax.add)
     return ((y / _divisors(options, y.dtype)).astype(x.dtype),)
 
 

@@ -2,6 +2,9 @@
 //
 // Costs are rough counts of a multiprocessor's cycles. They only have to rank the choices.
 
+#include <optional>
+
+#include "conv/narrow_gather.cuh"
 #include "conv/narrow_gradient.cuh"
 #include "conv/narrow_target.cuh"
 
@@ -49,13 +52,62 @@ Plan with_best_chunks(Plan plan, Complete complete) {
   return best;
 }
 
-template <typename T>
-TargetPlan plan_target(const Problem& problem, int bundle, int columns, int64_t room) {
+TargetPlan in_column_tiles(const Problem& problem, int bundle, int columns) {
   TargetPlan plan{product_of(problem, bundle)};
   plan.width = columns / 8;
   plan.column_tiles = ceil_div(plan.tiling.phases * plan.target.per_bundle, columns);
+  return plan;
+}
+
+// Lists the turns, unless there are too many.
+template <typename T>
+bool add_turns(GatherPlan& p) {
+  const Tiling& tiling = p.tiling;
+  const int quads = p.units / kQuad, channels = p.target.channels, columns = 8 * p.width;
+  for (short tile = 0; tile < p.column_tiles; ++tile) {
+    const int first = p.count;
+    for (int tap = 0; tap < tiling.taps; ++tap) {
+      bool needed = p.count == first && tap == tiling.taps - 1;  // Each tile is stored.
+      for (int phase = tile * columns / channels; phase * channels < (tile + 1) * columns;
+           ++phase) {
+        needed |= tiling.kernel_tap(tap, phase) >= 0;
+      }
+      for (int quad = 0; needed && quad < quads; ++quad, ++p.count) {
+        if (p.count == kMostTurns) return false;
+        const Place shift = tiling.place_of_tap(tap) + Place{unsigned(quad * kQuad * kPack<T>), 0};
+        p.turns[p.count] = {shift, (tile * tiling.taps + tap) * quads + quad, tile,
+                            p.count == first};
+      }
+    }
+    p.turns[p.count - 1].last = true;
+  }
+  return true;
+}
+
+// None unless the layer suits that kernel, and its weights fit shared memory.
+template <typename T>
+std::optional<GatherPlan> plan_gather(const Problem& problem, int columns, int64_t room) {
+  const bool whole = problem.source_channels() % (kQuad * kPack<T>) == 0;
+  if (!problem.strided() || problem.groups > 1 || columns != 8 * kGatherWidth || !whole) return {};
+  GatherPlan p{in_column_tiles(problem, 1, columns)};
+  p.gathers = true, p.chunks = 1, p.units = p.source.channels / kPack<T>;
+  p.steps = p.tiling.taps * p.units / 2;
+  // Full warps count most, and then rows that share their pixels.
+  const double cost = p.tiling.cut_best(
+      kWarpRows, 1, false, [](const Tiling& t) { return t.tiles * (1 + 0.1 / t.axis[3].length); });
+  if (cost == INFINITY || p.packed_words() > room || !add_turns<T>(p)) return {};
+  p.columns_at = 2 * kWarpRows * sizeof(Place);
+  p.biases_at = p.columns_at + p.column_tiles * columns * sizeof(Place);
+  p.stages_at = p.biases_at + p.column_tiles * columns * sizeof(float);
+  p.shared_bytes = p.stages_at + p.count * kTurnUnits * kUnit;
+  if (p.shared_bytes > shared_limit()) return {};
+  return p;
+}
+
+template <typename T>
+TargetPlan plan_target(const Problem& problem, int bundle, int columns, int64_t room) {
   const int cores = multiprocessors(), limit = shared_limit();
-  return with_best_chunks<T>(plan, [&](TargetPlan& p) {
+  return with_best_chunks<T>(in_column_tiles(problem, bundle, columns), [&](TargetPlan& p) {
     p.steps = ceil_div(p.tiling.taps * p.units, 2);
     if (p.packed_words() > room) return double{INFINITY};
     const double step_cost = std::max(17 + 2.0 * p.width, 7.0 * p.width);
@@ -94,12 +146,9 @@ TargetPlan plan_target(const Problem& problem, int bundle, int columns, int64_t 
   });
 }
 
+// Packs the kernel array into the scratch space, and gives the channels that a lane stores at once.
 template <typename T>
-void run_target(const Problem& problem, int bundle, int columns, const Arrays<T>& arrays,
-                cudaStream_t stream) {
-  const int64_t room = std::min<int64_t>(arrays.scratch_bytes / 4, INT_MAX);  // In words.
-  const TargetPlan& p = remembered(problem, {bundle, columns, room},
-                                   [&] { return plan_target<T>(problem, bundle, columns, room); });
+int pack(const TargetPlan& p, const Arrays<T>& arrays, cudaStream_t stream) {
   int piece = 1;
   for (int n : {2, widest_piece(p.width)}) {
     const bool whole = p.target.per_bundle % n == 0 && p.target.channels % n == 0;
@@ -107,6 +156,24 @@ void run_target(const Problem& problem, int bundle, int columns, const Arrays<T>
   }
   launch_over(pack_kernel<T>, p.packed_words(), stream, p, p.packed_words(), piece, arrays.kernel,
               static_cast<unsigned*>(arrays.scratch));
+  return piece;
+}
+
+template <typename T>
+void run_target(const Problem& problem, int bundle, int columns, const Arrays<T>& arrays,
+                cudaStream_t stream) {
+  const int64_t room = std::min<int64_t>(arrays.scratch_bytes / 4, INT_MAX);  // In words.
+  const auto& gather =
+      remembered(problem, {columns, room}, [&] { return plan_gather<T>(problem, columns, room); });
+  if (gather && aligned_to(kUnit, arrays.source)) {
+    const int piece = pack(*gather, arrays, stream);
+    return launch(gather_target<T>, std::min<int64_t>(gather->tiling.tiles, multiprocessors()),
+                  kGatherWarps * kWarp, gather->shared_bytes, stream, *gather, problem, arrays,
+                  piece);
+  }
+  const TargetPlan& p = remembered(problem, {bundle, columns, room},
+                                   [&] { return plan_target<T>(problem, bundle, columns, room); });
+  const int piece = pack(p, arrays, stream);
   const auto function = p.width == 1   ? make_target<T, 1>
                         : p.width == 2 ? make_target<T, 2>
                         : p.width == 4 ? make_target<T, 4>

@@ -10,9 +10,8 @@
 // With very few channels on one side, memory and shared memory limit the speed together, since the
 // tile is read once for each tap, and a read serves only a few outputs. In the benchmark's
 // conv/vae-in on an H100, memory runs at two thirds of its peak, and the L1 cache with shared
-// memory at 47 to 64%. Strided 3-D layers are the weak case: in nnunet/2 these kernels take 3 times
-// as long as Torch's for the result, and 1.5 times for the input's gradient. Skipping the taps that
-// a phase lacks did not shorten that gradient, and cost other layers up to 7%.
+// memory at 47 to 64%. Strided layers are the weak case, since a tile then has many pixels for each
+// position. narrow_gather.cuh takes some of those.
 #pragma once
 
 #include "conv/mma.cuh"

@@ -16,6 +16,7 @@ struct TargetPlan : Product {
   int own_tiles, column_blocks;  // A block takes several column tiles only if there is one chunk.
   int stages;  // With two, a block loads the next chunk or tile while it multiplies.
   int columns_at, biases_at, shifts_at;
+  bool gathers;  // The kernel of narrow_gather.cuh runs, in which a lane holds whole units.
 
   int64_t packed_words() const {
     return int64_t{bundles} * column_tiles * chunks * steps * width * 2 * kWarp;
@@ -52,10 +53,11 @@ __global__ void pack_kernel(const __grid_constant__ TargetPlan p, int64_t words,
   tap = p.tiling.kernel_tap(tap, phase);
 
   constexpr int kCount = 4 / sizeof(T);
+  const int own = p.gathers ? (unit / 4 * 4 + t) * 4 + unit % 4 : unit * 4 + t;  // In words.
   Vector<T, kCount> word;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const Side::Entry row = p.source.entry(index, unit * kPack<T> + t * kCount + i);
+    const Side::Entry row = p.source.entry(index, own * kCount + i);
     const bool exists = tap >= 0 && row.group >= 0 && row.group == column.group;
     word.at[i] = exists ? kernel[tap * p.tap_pitch + row.offset + column.offset] : T(0.f);
   }
@@ -84,6 +86,53 @@ __device__ __forceinline__ void store_sums(const float4 (&sums)[4][N], const Pla
   }
 }
 
+// The places and biases of a block's columns, in shared memory. A warp's sums begin and end here.
+struct ColumnTables {
+  Place* places;
+  float* biases;
+
+  __device__ __forceinline__ explicit ColumnTables(const TargetPlan& p)
+      : places(reinterpret_cast<Place*>(shared_memory<char>() + p.columns_at)),
+        biases(reinterpret_cast<float*>(shared_memory<char>() + p.biases_at)) {}
+
+  // They hold after the next barrier.
+  __device__ __forceinline__ void fill(const TargetPlan& p, const float* bias, int bundle,
+                                       int first, int count) const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      int phase = first + i;
+      const int own = take(phase, p.target.per_bundle, p.target.by_bundle);
+      const unsigned channel = bundle * p.target.per_bundle + own;
+      const bool exists = phase < p.tiling.phases && own < p.target.count(bundle);
+      places[i] = exists ? p.tiling.place_of_phase(phase) + Place{channel, 0} : Place{0, kNoColumn};
+      biases[i] = exists && bias ? bias[channel] : 0;
+    }
+  }
+
+  template <int N>
+  __device__ __forceinline__ void begin(float4 (&sums)[4][N], int first, int piece) const {
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      const int column = first + column_of(threadIdx.x % 4, 2 * n, piece);
+      const float2 bias = *reinterpret_cast<const float2*>(biases + column);
+#pragma unroll
+      for (int m = 0; m < 4; ++m) sums[m][n] = make_float4(bias.x, bias.y, bias.x, bias.y);
+    }
+  }
+
+  template <typename T, int N>
+  __device__ __forceinline__ void store(const float4 (&sums)[4][N], int first, int piece,
+                                        const Place* rows, const Frame frame, T* target) const {
+    if (N > 1 && piece > 2) {
+      store_sums<T, N, widest_piece(N)>(sums, rows, places + first, frame, target);
+    } else if (piece == 2) {
+      store_sums<T, N, 2>(sums, rows, places + first, frame, target);
+    } else {
+      store_sums<T, N, 1>(sums, rows, places + first, frame, target);
+    }
+  }
+};
+
 // False if any of a lane's sums may need mending. A source that is not finite spoils its whole row,
 // and a weight its whole column, so one of each tells.
 template <int N>
@@ -110,20 +159,11 @@ __global__ void __launch_bounds__(kTargetWarps* kWarp, target_blocks(N))
   const int own_tiles = min(p.own_tiles, p.column_tiles - first_tile);
   const int lane = threadIdx.x % kWarp, first_row = threadIdx.x / kWarp * kWarpRows;
   char* const shared = shared_memory<char>();
-  Place* const columns = reinterpret_cast<Place*>(shared + p.columns_at);
-  float* const biases = reinterpret_cast<float*>(shared + p.biases_at);
+  const ColumnTables columns(p);
   int* const shifts = reinterpret_cast<int*>(shared + p.shifts_at);
 
   const Tour tour(p.tiling, block, p.tile_parts, kTargetRows);
-#pragma unroll 1
-  for (int i = threadIdx.x; i < own_tiles * 8 * N; i += blockDim.x) {
-    int phase = first_tile * 8 * N + i;
-    const int own = take(phase, p.target.per_bundle, p.target.by_bundle);
-    const unsigned channel = bundle * p.target.per_bundle + own;
-    const bool exists = phase < p.tiling.phases && own < p.target.count(bundle);
-    columns[i] = exists ? p.tiling.place_of_phase(phase) + Place{channel, 0} : Place{0, kNoColumn};
-    biases[i] = exists && arrays.bias ? arrays.bias[channel] : 0;
-  }
+  columns.fill(p, arrays.bias, bundle, first_tile * 8 * N, own_tiles * 8 * N);
   // An odd depth ends with a unit whose weights are 0. It repeats one, so as to read no garbage.
 #pragma unroll 1
   for (int i = threadIdx.x; i < 2 * p.steps; i += blockDim.x) {
@@ -155,15 +195,7 @@ __global__ void __launch_bounds__(kTargetWarps* kWarp, target_blocks(N))
         Bs next[kLoads];
 #pragma unroll
         for (int n = 0; n < kLoads; ++n) next[n] = packed[n * kWarp];
-        if (chunk == 0) {
-#pragma unroll
-          for (int n = 0; n < N; ++n) {
-            const float2 bias = *reinterpret_cast<const float2*>(biases + first_column +
-                                                                 column_of(lane % 4, 2 * n, piece));
-#pragma unroll
-            for (int m = 0; m < 4; ++m) sums[m][n] = make_float4(bias.x, bias.y, bias.x, bias.y);
-          }
-        }
+        if (chunk == 0) columns.begin(sums, first_column, piece);
         unsigned shift = tile + shifts[lane / 16];
 #pragma unroll(N < 4 ? 4 : 2)
         for (int step = 1; step <= p.steps; ++step) {
@@ -183,16 +215,8 @@ __global__ void __launch_bounds__(kTargetWarps* kWarp, target_blocks(N))
         }
         if (!last) continue;
         if (!are_finite(sums)) tour.spoiled() = true;
-        const Place* const rows = tour.places(kTarget) + first_row + lane / 4;
-        const Frame frame = tour.frame(kTarget, round);
-        if (N > 1 && piece > 2) {
-          store_sums<T, N, widest_piece(N)>(sums, rows, columns + first_column, frame,
-                                            arrays.target);
-        } else if (piece == 2) {
-          store_sums<T, N, 2>(sums, rows, columns + first_column, frame, arrays.target);
-        } else {
-          store_sums<T, N, 1>(sums, rows, columns + first_column, frame, arrays.target);
-        }
+        columns.store(sums, first_column, piece, tour.places(kTarget) + first_row + lane / 4,
+                      tour.frame(kTarget, round), arrays.target);
       }
     };
     if (last) tour.look_ahead(round);

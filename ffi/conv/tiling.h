@@ -87,6 +87,11 @@ struct alignas(16) Frame {
   JAX_OPS_INLINE bool holds(Place place) const {
     return ((from + place.coordinates) & (to - place.coordinates) & guards) == guards;
   }
+
+  // For places that count from `origin`.
+  JAX_OPS_INLINE Frame moved(Place origin) const {
+    return {offset + origin.offset, from + origin.coordinates, to - origin.coordinates, guards};
+  }
 };
 
 // Splits the fastest-running digit off an index below 2**31.
@@ -251,13 +256,23 @@ struct Tiling {
     return exists ? sum + place(kSource, 0, pixel) : nowhere(kSource);
   }
 
-  // In the target, of a position's first phase, and the step from there to another phase.
-  JAX_OPS_INLINE Place place_of_position(int position) const {
+  // That of a position's first phase in the target, or of its first tap in the source.
+  JAX_OPS_INLINE Place place_of_position(int position, Role role = kTarget) const {
     const Point point = within(position);
     Place sum{};
 #pragma unroll
-    for (int a = 0; a < kAxes; ++a) sum = sum + place(kTarget, a, point.at[a] * axis[a].phases());
-    return position < positions ? sum : nowhere(kTarget);
+    for (int a = 0; a < kAxes; ++a)
+      sum = sum + place(role, a, point.at[a] * axis[a].line[role].scale);
+    return position < positions ? sum : nowhere(role);
+  }
+
+  // The steps from there to another tap, and to another phase.
+  Place place_of_tap(int tap) const {
+    Place sum{};
+    for (int a = kAxes - 1; a > 0; --a) {
+      sum = sum + place(kSource, a, take(tap, axis[a].taps, axis[a].by_taps));
+    }
+    return sum;
   }
   JAX_OPS_INLINE Place place_of_phase(int phase) const {
     Place sum{};

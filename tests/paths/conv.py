@@ -39,6 +39,13 @@ NARROW = [
     ((2, 4, 6, 8, 12), (2, 2, 2), 18, "float16", {"stride": 2, "groups": 3}),
     ((1, 60000, 6), (2,), 10, "bfloat16", {"dilation": 25000}),  # Dozens of tiles for a block.
 ]
+# Strided layers whose windows are gathered without tiles.
+GATHERED = [
+    ((2, 9, 10, 11, 32), (3, 3, 3), 64, "bfloat16", {"stride": 2, "padding": 1}),
+    ((2, 9, 10, 11, 16), (3, 3, 3), 61, "float32", {"stride": 2}),  # Single channels.
+    ((1, 5, 9, 11, 32), (1, 6, 6), 64, "float16", {"stride": 2}),  # Phases without taps.
+    ((1, 150_001, 32), (16,), 58, "float16", {"stride": 2}),  # Two tiles for some warps.
+]
 
 
 def arrays(shape, kernel, dtype, biases):
@@ -67,7 +74,7 @@ def cases():
     for shape, size, multiplier, dtype, options in DEPTHWISE:
         sizes = shape, size, shape[-1] * multiplier, dtype, options | {"groups": shape[-1]}
         yield from both_ways("depthwise", *sizes, expect.multilinear, "stride" in options)
-    for shape, size, outputs, dtype, options in NARROW:
+    for shape, size, outputs, dtype, options in NARROW + GATHERED:
         # TensorFloat-32 has the 10 bits of float16.
         rounded = "float16" if dtype == "float32" else None
         terms = functools.partial(expect.multilinear, rounded=rounded)

@@ -35,17 +35,11 @@ class Columns {
   // gradient are never kept in doubles.
   __device__ __forceinline__ void drain(Real* column, const Accumulator<Real>& d_x, Pass pass,
                                         int64_t vmap_index, Taps::Place place) const {
-    if (pass != Pass::kFloat) {
-#pragma unroll 1
-      for (int tap = 0; tap < count_; ++tap) {
-        const Taps::Entry entry = entries_[tap];
-        Real& term = column[tap * pitch_];
-        if (entry.inside(place)) add(d_x, pass, vmap_index, place.origin + entry.offset, term);
-        term = 0;
-      }
-      return;
-    }
     Real* origin = d_x.values[vmap_index] + place.origin;
+    if (pass != Pass::kFloat) {
+      int64_t* sums = d_x.sums + (origin - d_x.values.data);
+      return drain_exactly(*this, column, origin, sums, d_x.fraction_bits, pass, place);
+    }
     in_batches(
         [&](int tap) {
           const Taps::Entry entry = entries_[tap];
@@ -80,6 +74,29 @@ class Columns {
     Real* to;
     Real value;
   };
+
+  // Out of line, to keep the fast path of a kernel short. A batch's peaks are loaded together.
+  static __device__ __noinline__ void drain_exactly(Columns self, Real* column, Real* peaks,
+                                                    int64_t* sums, int bits, Pass pass,
+                                                    Taps::Place place) {
+    struct Scaled {
+      int64_t offset;
+      Real value, peak;
+    };
+    self.in_batches(
+        [&](int tap) {
+          const Taps::Entry entry = self.entries_[tap];
+          const Real value = entry.inside(place) ? column[tap * self.pitch_] : 0;
+          const bool scaled = value != 0 && pass == Pass::kFixed;
+          return Scaled{entry.offset, value, scaled ? peaks[entry.offset] : 0};
+        },
+        [&](int tap, Scaled term) {
+          column[tap * self.pitch_] = 0;
+          if (term.value == 0) return;
+          if (pass == Pass::kPeak) return raise_peak(peaks + term.offset, term.value);
+          add_exactly<false>(term.peak, sums + term.offset, bits, term.value);
+        });
+  }
 
   // Calls use(tap, read(tap)) for every tap.
   template <typename Read, typename Use>

@@ -7,6 +7,7 @@
 //
 // A large forest does not fit on chip. In the benchmark's hinge/forest-mean on an H100, the forward
 // pass mostly waits for loads, and the backward pass holds the L2 cache at 78% of its peak.
+// Atomics on one address are not the cause: summing a warp's terms for each leaf first gains 6%.
 #pragma once
 
 #include "hinge/leaves.cuh"

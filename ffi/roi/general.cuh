@@ -1,5 +1,6 @@
 // Both passes for any problem with channels last. A thread owns V channels of one bin. The forward
-// pass also takes planar arrays, for a card whose shared memory is too small for planes.cuh.
+// pass also takes planar arrays: RGB images, whose transposition would take as long as the pooling,
+// and those for which a card's shared memory is too small in planes.cuh.
 //
 // Neighbouring threads own a slice of the channels, and all boxes go through one slice before the
 // next. A slice of one image stays in the L2 cache, where the whole image would not.
@@ -59,10 +60,23 @@ __device__ __forceinline__ auto reader(const T* map, int pixel_pitch) {
 template <typename T, int V, bool kMax, bool kAnyLayout = false>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Problem<T> p, Grid grid, Pooled<T>* result) {
-  const int pixel_pitch = kAnyLayout && p.planar_maps ? 1 : p.channels;
   with_bin<V, kAnyLayout>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
-    *reinterpret_cast<Vector<Pooled<T>, V>*>(result + to) =
-        bin.template pool<kMax, Pooled<T>, V>(reader<V>(p.level[level].map + from, pixel_pitch));
+    const T* map = p.level[level].map + from;
+    if constexpr (kAnyLayout) {
+      // With several channels for a thread, the maps are planar.
+      const int pixel_pitch = V > 1 || p.planar_maps ? 1 : p.channels;
+      const int64_t apart = p.level[level].height * p.level[level].width;
+      const auto pooled = bin.template pool<kMax, Pooled<T>, V>([=](int pixel) {
+        Vector<T, V> values;
+        for (int k = 0; k < V; ++k) values.at[k] = (map + k * apart)[int64_t{pixel} * pixel_pitch];
+        return values;
+      });
+      const int64_t step = p.planar_result ? p.bins() : 1;
+      for (int k = 0; k < V; ++k) result[to + k * step] = pooled.at[k];
+    } else {
+      *reinterpret_cast<Vector<Pooled<T>, V>*>(result + to) =
+          bin.template pool<kMax, Pooled<T>, V>(reader<V>(map, p.channels));
+    }
   });
 }
 
@@ -85,7 +99,8 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T, int V = 4>
 void forward(const Problem<T>& p, Pooled<T>* result, cudaStream_t stream) {
   if constexpr (V > 1) {
-    bool suits = p.mapping != Channels::kBinsInside && !p.planar_maps && p.outputs % V == 0;
+    bool suits = p.mapping != Channels::kBinsInside && p.outputs % V == 0;
+    suits &= V == 3 || !p.planar_maps;
     suits &= aligned_to(alignof(Vector<Pooled<T>, V>), result);
     for (const auto& level : p.level) suits &= aligned_to(alignof(Vector<T, V>), level.map);
     // Three channels take three accesses, and pay only where a thread then has a whole RGB pixel.
@@ -93,9 +108,9 @@ void forward(const Problem<T>& p, Pooled<T>* result, cudaStream_t stream) {
   }
   const Grid grid(p, V);
   auto kernel = p.max ? forward_kernel<T, V, true> : forward_kernel<T, V, false>;
-  if constexpr (sizeof(T) > 1) {
-    if (p.planar_maps || p.planar_result) {
-      kernel = p.max ? forward_kernel<T, 1, true, true> : forward_kernel<T, 1, false, true>;
+  if constexpr (V == 3 || (V == 1 && sizeof(T) > 1)) {
+    if (p.planar_maps || (V == 1 && p.planar_result)) {
+      kernel = p.max ? forward_kernel<T, V, true, true> : forward_kernel<T, V, false, true>;
     }
   }
   launch(kernel, grid.blocks, kThreads, 0, stream, p, grid, result);

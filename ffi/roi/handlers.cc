@@ -101,9 +101,10 @@ Problem<T> parse(const Buffer& spans, const Buffer& sources, const Buffer& range
     p.level[l].height = height, p.level[l].width = width;
   }
   const bool same = p.mapping == Channels::kSame;
-  require(p.path == Path::kPlanes ? !same && p.levels == 1
-                                  : !p.planar_maps && !p.planar_result &&
-                                        (p.path == Path::kGeneral || (same && !p.max)),
+  const bool last = !p.planar_maps && !p.planar_result, rgb = same && p.channels == 3;
+  require(p.path == Path::kPlanes    ? !same && p.levels == 1
+          : p.path == Path::kGeneral ? last || (rgb && p.planar_maps)
+                                     : last && same && !p.max,
           "the path does not suit the problem");
 
   using Real = Compute<T>;
@@ -150,6 +151,7 @@ void backward(cudaStream_t stream, Buffer spans, Buffer sources, Buffer ranges, 
   dispatch_float(cotangent, [&](auto zero) {
     using T = decltype(zero);
     auto p = parse<T>(spans, sources, ranges, cotangent, levels, options);
+    require(p.path == Path::kPlanes || !p.planar_maps, "the path does not suit the layout");
     if (p.max) attach_maps<T>(p, maps);
     roi::Gradients<T> d{array<T>("cotangent", cotangent, result_shape(p))};
     d.deterministic = options.deterministic;

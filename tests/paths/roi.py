@@ -95,6 +95,9 @@ def cases():
         yield in_float32(
             f"roi {dtype} {channels}", op, functools.partial(byte_arrays, channels, dtype)
         )
+    op = functools.partial(jax_ops.roi_align, output_size=5, channel_axis=1)
+    image, boxes = byte_arrays(3, "uint8")
+    yield in_float32("roi uint8 planar", op, lambda: (np.moveaxis(image, -1, 1), boxes))
     for bank, mode in ((3, "max"), (5, "mean"), (10, "max")):
         op = functools.partial(jax_ops.light_head_roi_align, output_size=2, mode=mode)
         make = functools.partial(light_head_arrays, bank)

@@ -51,12 +51,15 @@ class _Launch:
     """
 
     def __init__(
-        self, options: Options, path: Path, vmap_size: int, apart: bool, *args: jax.Array
+        self, options: Options, backward: bool, vmap_size: int, apart: bool, *args: jax.Array
     ) -> None:
         *maps, spans, sources = args
+        self.path = path = _path(options, maps, backward)
         self.options, self.vmap_size, self.copies = options, vmap_size, vmap_size if apart else 1
         outputs = options.outputs(maps[0])
-        self.planar_maps = self.planar_result = not options.channels_last and path == Path.PLANES
+        rgb = options.mapping == Channels.SAME and outputs == 3 and not backward
+        in_place = rgb or path == Path.PLANES
+        self.planar_maps = self.planar_result = not options.channels_last and in_place
         if path == Path.PLANES and options.mapping == Channels.BINS_INSIDE:
             # Where each of a block's results would lie in a line of its own, XLA transposes faster.
             self.planar_result |= outputs * maps[0].dtype.itemsize >= LINE_BYTES
@@ -125,7 +128,7 @@ class _Launch:
 def forward(options: Options, vmap_sizes: Sequence[int], *args: jax.Array) -> Arrays:
     maps = args[:-2]
     apart = any(m.shape[0] != 1 for m in maps)
-    launch = _Launch(options, _path(options, maps, False), vmap_sizes[0], apart, *args)
+    launch = _Launch(options, False, vmap_sizes[0], apart, *args)
     dtype = options.result_dtype(maps[0])
     if launch.empty:  # Without images, every box is padding or bad.
         result = jnp.broadcast_to(launch.spans[:, :1, 3:, None].astype(dtype), launch.shape)
@@ -158,8 +161,8 @@ def backward(options: Options, wanted: Sequence[int | None], *args: jax.Array) -
     maps, wanted = inputs[:-2], wanted[:-2]
     vmap_size = vmap_size_of(args)
     apart = any(n not in (1, None) for n in (*wanted, *(m.shape[0] for m in maps)))
-    path = _path(options, maps, True)
-    launch = _Launch(options, path, vmap_size, apart, *inputs)
+    launch = _Launch(options, True, vmap_size, apart, *inputs)
+    path = launch.path
     dtype = checks.compute_dtype(cotangent) if path == Path.GENERAL else cotangent.dtype
     types = [
         jax.ShapeDtypeStruct((0, *m.shape[1:]) if n is None else m.shape, dtype)

@@ -19,15 +19,29 @@ from jax_ops._src.im2col.options import Patches
 TRANSFORMED = jnp.float32, jnp.float16  # For these cuDNN has Winograd's algorithm and FFTs.
 
 
+def _along_a_row(patches: Patches, *args: Any) -> tuple[jax.Array]:
+    """XLA gives cuDNN a signal as a column. With a dilation, its engines for a row are faster."""
+    *options, x, kernel = args
+    fields = zip(
+        dataclasses.astuple(_pointwise(1)), dataclasses.astuple(patches.window), strict=True
+    )
+    window = Window(*(plain + own for plain, own in fields))
+    row = dataclasses.replace(patches, window=window, image=(1, *patches.image))
+    of_x, of_kernel = (1, 0) if patches.channels_last else (2, 2)
+    arrays = jnp.expand_dims(x, of_x), jnp.expand_dims(kernel, of_kernel)
+    return (reference.on_lax(row, *options, *arrays)[0].squeeze(of_x),)
+
+
 def direct(p: Pass, patches: Patches | None = None) -> jax.Array:
     """A strided convolution, or one of its own two gradients, which XLA hands to cuDNN.
 
     The gradients of `lax.conv_transpose` are the same sums, written in a way that XLA does not
     recognise. With `patches`, the arrays are in its layout.
     """
-    image, kernel, features = p.arrays
-    options = patches or p.patches, p.groups, p.precision, p.wanted == IMAGE
-    convolve = functools.partial(reference.on_lax, *options)
+    (image, kernel, features), patches = p.arrays, patches or p.patches
+    is_row = p.wanted != KERNEL and len(patches.image) == 1 < p.window.dilation[0]
+    options = patches, p.groups, p.precision, p.wanted == IMAGE
+    convolve = functools.partial(_along_a_row if is_row else reference.on_lax, *options)
     if p.wanted != KERNEL:
         return convolve(features if p.wanted == IMAGE else image, kernel)[0]
     zeros = p.zeros(kernel.shape, image.dtype)

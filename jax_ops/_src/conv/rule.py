@@ -127,7 +127,9 @@ def _depthwise(p: Pass) -> str:
 
 def _is_narrow(p: Pass) -> bool:
     few, many = sorted(p.fans)
-    if p.groups > 1:  # cuDNN launches a kernel for each group, but for a few sizes.
+    # cuDNN launches a kernel for each group, but for a few sizes. For those its strided features
+    # take two thirds of our time, but they let a NaN into the next group.
+    if p.groups > 1:
         return few <= TILE
     # In 3-D the choice is not cuDNN as it is, but after a copy for each tap along one axis.
     stacks = len(p.window.size) == 3 and forms.stacks(p)

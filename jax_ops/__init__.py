@@ -39,7 +39,7 @@ from jax_ops.roi import (
     roi_align,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CrossEntropyStats",
     "KeptBoxes",

@@ -19,9 +19,10 @@ from jax_ops._src.im2col.options import Patches
 TRANSFORMED = jnp.float32, jnp.float16  # For these cuDNN has Winograd's algorithm and FFTs.
 
 
-def _along_a_row(patches: Patches, *args: Any) -> tuple[jax.Array]:
+def _along_a_row(
+    patches: Patches, groups: int, precision: Any, transposed: bool, x: jax.Array, kernel: jax.Array
+) -> tuple[jax.Array]:
     """XLA gives cuDNN a signal as a column. With a dilation, its engines for a row are faster."""
-    *options, x, kernel = args
     fields = zip(
         dataclasses.astuple(_pointwise(1)), dataclasses.astuple(patches.window), strict=True
     )
@@ -29,7 +30,7 @@ def _along_a_row(patches: Patches, *args: Any) -> tuple[jax.Array]:
     row = dataclasses.replace(patches, window=window, image=(1, *patches.image))
     of_x, of_kernel = (1, 0) if patches.channels_last else (2, 2)
     arrays = jnp.expand_dims(x, of_x), jnp.expand_dims(kernel, of_kernel)
-    return (reference.on_lax(row, *options, *arrays)[0].squeeze(of_x),)
+    return (reference.on_lax(row, groups, precision, transposed, *arrays)[0].squeeze(of_x),)
 
 
 def direct(p: Pass, patches: Patches | None = None) -> jax.Array:

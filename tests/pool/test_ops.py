@@ -234,6 +234,16 @@ def test_the_default_leaves_to_xla_what_that_does_faster(
     assert passes(jax.jit, implementation="cuda") == ["forward"]
 
 
+def test_the_default_leaves_tiles_of_an_rgb_image_to_xla(as_if_built):
+    step = jax.value_and_grad(lambda x: avg_pool(x, 2).sum())
+    assert kernel_calls(step, normal(0, (2, 12, 12, 3))) == []
+
+
+def test_large_tiles_are_averaged_in_float32(route):
+    x = np.ones((2, 40, 60, 3), "bfloat16") * np.arange(3, dtype="bfloat16")
+    assert (avg_pool(x, 20, implementation=route) == x[:, :2, :3]).all()
+
+
 @each_pool
 @pytest.mark.parametrize("axis", [-1, 1])
 @pytest.mark.parametrize(("size", "stride"), [((2, 2), (2, 2)), ((3, 4), (3, 4)), ((3, 3), (2, 2))])

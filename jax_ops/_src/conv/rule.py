@@ -6,14 +6,10 @@ thresholds come from timings on an H100. This times each form, and scores the ru
 
     python -m benchmarks forms build/forms.json --time
 
-docs/conv.md tells users which layers gain. No choice of form avoids these two costs, which Torch
-is spared when it keeps its arrays in cuDNN's order:
-
-- Channels first cost a transpose on each side of a kernel. In five such layers on an H200, those
-  took 18 to 52% of the time.
-- For cuDNN, XLA copies the kernel into another order of axes, and its gradient back, as it does
-  under `lax`. From 3 MB on, that takes 4 to 8 µs for each MB of kernel. In four such layers on an
-  H200, the two copies were the whole gap to Torch.
+docs/conv.md tells users which layers gain. No choice of form avoids two costs, which Torch is spared
+when it keeps its arrays in cuDNN's order. Channels first take a transpose on each side of a kernel.
+And for cuDNN, XLA copies the kernel into another order of axes and its gradient back, as it does
+under `lax`. benchmarks/results/h100.md has the profiles of the layers that these leave behind.
 """
 
 import math
@@ -104,8 +100,6 @@ def _fastest(p: Pass) -> str:
         return "interleaved"
 
     # For a 3-D convolution XLA moves the channels of all arrays to the front, and cuDNN back.
-    # The copies of "flat" can still leave a wide layer behind Torch: on an H200 they take a sixth
-    # of the benchmark's nnunet/7, which is the whole gap.
     return "flat" if "flat" in names and _stack_bytes(p) <= 2 * chunks.COLUMN_BYTES else "direct"
 
 

@@ -49,7 +49,9 @@ def max_pool(
     """
     x = checks.floating("x", x)
     options = _options(x, kernel_size, stride, padding, dilation, ceil_mode, channel_axis)
-    return dispatch.run(op.describe_maximum(_route(options, implementation)), implementation, x)[0]
+    return dispatch.run(op.describe_maximum(_route(options, x, implementation)), implementation, x)[
+        0
+    ]
 
 
 def avg_pool(
@@ -83,7 +85,9 @@ def avg_pool(
         _options(x, kernel_size, stride, padding, 1, ceil_mode, channel_axis),
         count_include_pad=checks.flag("count_include_pad", count_include_pad),
     )
-    return dispatch.run(op.describe_average(_route(options, implementation)), implementation, x)[0]
+    return dispatch.run(op.describe_average(_route(options, x, implementation)), implementation, x)[
+        0
+    ]
 
 
 def _options(
@@ -104,7 +108,7 @@ def _options(
     return Pool(window, image, positions, last)
 
 
-def _route(options: Pool, implementation: Implementation) -> Pool:
+def _route(options: Pool, x: jax.Array, implementation: Implementation) -> Pool:
     """Chooses how the pool runs."""
     window, chooses = options.window, checks.implementation(implementation) != "cuda"
     if chooses and options.is_global:
@@ -113,10 +117,12 @@ def _route(options: Pool, implementation: Implementation) -> Pool:
     separable = large and max(window.size) < window.taps
     # With no bounds to test and little to reuse, XLA's loop over the taps is the faster.
     sparse = all(span < 2 * step for span, step in zip(window.span, window.stride, strict=True))
+    # Tiles are a plain sum and a broadcast. The kernels beat those only where they unroll their
+    # window, and not if a pixel's channels do not move 16 bytes at a time.
+    ragged = options.channels_last and x.shape[-1] * x.dtype.itemsize % 16 != 0
     return dataclasses.replace(
         options,
         separable=separable,
         fused=chooses and options.is_inside and sparse and not separable,
-        # That is a plain sum and a broadcast, which the kernels match only where they unroll.
-        fused_tiles=chooses and options.is_tiling and max(window.size) > 2,
+        fused_tiles=chooses and options.is_tiling and (max(window.size) > 2 or ragged),
     )

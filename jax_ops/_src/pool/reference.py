@@ -150,7 +150,7 @@ def largest(pool: Pool, x: jax.Array) -> jax.Array:
     w = pool.window
     if pool.reduction or not pool.is_inside or 0 in pool.positions or w.taps > MOST_UNROLLED:
         return _reduce_windows(pool, x, -np.inf, _larger)
-    # For some numbers of channels, XLA's loop over a window is a quarter slower than slices.
+    # For some numbers of channels, XLA's loop over a window is slower than slices.
     for a, axis in reversed(list(enumerate(pool.spatial_axes))):
         length = (pool.positions[a] - 1) * w.stride[a] + 1
         starts = range(0, w.span[a], w.dilation[a])

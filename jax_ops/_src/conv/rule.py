@@ -6,10 +6,10 @@ thresholds come from timings on an H100. This times each form, and scores the ru
 
     python -m benchmarks forms build/forms.json --time
 
-docs/conv.md tells users which layers gain. No choice of form avoids two costs, which Torch is spared
-when it keeps its arrays in cuDNN's order. Channels first take a transpose on each side of a kernel.
-And for cuDNN, XLA copies the kernel into another order of axes and its gradient back, as it does
-under `lax`. benchmarks/results/h100.md has the profiles of the layers that these leave behind.
+docs/conv.md tells users which layers gain. No choice of form avoids two costs, which Torch is
+spared when it keeps its arrays in cuDNN's order. Channels first take a transpose on each side of a
+kernel. And for cuDNN, XLA copies the kernel into another order of axes and its gradient back, as it
+does under `lax`. benchmarks/results/h100.md has the profiles of the layers that these leave behind.
 """
 
 import math

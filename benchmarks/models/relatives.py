@@ -1,4 +1,4 @@
-"""Relatives of ResNet-50 and MobileNet-V2, on which no rule and no kernel was tuned."""
+"""Relatives of ResNet-50 and MobileNet-V2, on which no kernel was tuned."""
 
 import functools
 from types import ModuleType

@@ -141,6 +141,26 @@ def inside_jits(w, x):
     return x
 
 
+def excited(w, x, over=(1, 2), between=lambda z: z, also=lambda z: 0):
+    """Squeeze-and-excitation, with a shortcut."""
+    z = between(norm(w, conv(w, "one", x)))
+    gate = jax.nn.sigmoid(3 * z.mean(over, keepdims=True))
+    return jax.nn.silu(z * gate + x) + also(z)
+
+
+def excited_planes(w, x):
+    y = lax.conv(
+        x.transpose(0, 3, 1, 2), w["one"].transpose(3, 2, 0, 1).astype(HALF), (1, 1), "SAME"
+    )
+    z = compare.norm(y.astype("float32"), (0, 2, 3)).astype(HALF)
+    return jnp.cos(z.sum((2, 3)) / 8)[:, :, None, None] * z
+
+
+def gated_by_pixel(w, x):
+    z = norm(w, conv(w, "one", x))
+    return z * x[..., :1] + z.mean((1, 2), keepdims=True)
+
+
 def notes(function, *args):
     """For each norm, `m` if a convolution measures for it, and `a` if one applies it."""
     norms = [call for call in compare.calls(function, *args) if "_norm" in call]
@@ -166,6 +186,15 @@ PROGRAMS = {
     "other-pixels": (other_pixels, ["ma"]),
     "repeated": (repeated, ["m"]),
     "inside-jits": (inside_jits, ["ma", "ma", "m"]),
+    "excited": (excited, ["ma"]),
+    "excited-rows": (functools.partial(excited, over=(2,)), ["ma"]),
+    "excited-planes": (excited_planes, ["ma"]),
+    "excited-over-channels": (functools.partial(excited, over=(3,)), ["m"]),
+    "excited-and-activated": (functools.partial(excited, between=jax.nn.silu), ["m"]),
+    "excited-and-turned": (functools.partial(excited, between=lambda z: z.swapaxes(1, 2)), ["m"]),
+    "excited-and-read": (functools.partial(excited, also=jnp.sin), ["m"]),
+    "excited-and-squared": (functools.partial(excited, also=jnp.square), ["m"]),
+    "gated-by-pixel": (gated_by_pixel, ["m"]),
     "instance-norm": (lambda w, x: conv(w, "one", norm(w, conv(w, "one", x), (1, 2))), [""]),
     "odd-outputs": (lambda w, x: conv(w, "odd", block(w, "one", x)), ["m"]),
     "float32": (lambda w, x: inverted(w, x.astype("float32")), ["", "", ""]),
@@ -191,13 +220,14 @@ def mapped(function):
     return lambda w, x: jax.vmap(function, (None, 0))(w, jnp.stack([x, x**2]))
 
 
+@pytest.mark.parametrize("function", [inverted, excited])
 @pytest.mark.parametrize("around", [jax.checkpoint, forward_mode, in_a_loop, mapped])
-def test_under_transformations(around):
-    compare.assert_unchanged(inverted, WEIGHTS, X, tolerance=TOLERANCE, around=around)
+def test_under_transformations(around, function):
+    compare.assert_unchanged(function, WEIGHTS, X, tolerance=TOLERANCE, around=around)
 
 
 @each_axis_type
-@pytest.mark.parametrize("function", [shortcuts, pre_activation])
+@pytest.mark.parametrize("function", [shortcuts, pre_activation, excited])
 @pytest.mark.costly(4)
 def test_a_sharded_batch_is_not_gathered(route, axis_type, function):
     fast = with_gradients(jax_ops.accelerate(function, implementation=route))
@@ -234,7 +264,8 @@ def test_a_call_that_the_op_refuses_stays_as_it_was(monkeypatch, fails):
         raise ValueError("no")
 
     def function(w, x):
-        return shortcuts(w, jax.nn.silu(norm(w, x)))
+        z = norm(w, x)
+        return shortcuts(w, jax.nn.silu(norm(w, z * jnp.cos(z.mean((1, 2), keepdims=True)))))
 
     monkeypatch.setattr(chains, fails, refuse)
     assert "does not take it" in compare.reasons(function, WEIGHTS, X)

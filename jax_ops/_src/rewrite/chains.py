@@ -18,6 +18,7 @@ from jax_ops._src.normed_conv import rule
 from jax_ops._src.normed_conv.op import Pending, normed_conv
 from jax_ops._src.rewrite import axes, forms
 from jax_ops._src.rewrite.axes import Axes
+from jax_ops._src.rewrite.gates import Gated
 from jax_ops._src.rewrite.graph import Node
 from jax_ops._src.rewrite.plan import Plan
 from jax_ops._src.rewrite.rule import Replacement
@@ -150,26 +151,41 @@ class _Chains:
         whole = halves[0].aval.shape[joins] % rule.PACK == 0
         return _Link(sources) if whole and first is not second and first.joins(second) else None
 
+    def _with_gates(self) -> tuple[list[Task], dict[int, Node]]:
+        """The tasks with norms folded into gates, and what stands for each such norm."""
+        tasks, pending = list(self.tasks), {}
+        for place, task in enumerate(self.tasks):
+            norm = _part(task, BatchNorm)
+            readers = self.readers[task.outputs[0]] if norm else []
+            if not norm or len(tasks) in readers:
+                continue
+            if gated := Gated.of(norm, [tasks[reader] for reader in readers]):
+                pending[place] = gated.pending
+                for reader in readers:
+                    tasks[reader] = gated.reading(tasks[reader])
+        return tasks, pending
+
     def rewritten(self) -> list[Task]:
-        pending = {s.place: s.pending for link in self.links.values() for s in link.sources}
+        given, gated = self._with_gates()
+        pending = gated | {s.place: s.pending for link in self.links.values() for s in link.sources}
         held = {place for link in self.links.values() for place in link.held}
         tasks = []
-        for place, task in enumerate(self.tasks):
+        for place, task in enumerate(given):
             if link := self.links.get(place):
                 tasks += [self._convolution(task, link), *(self.tasks[p] for p in link.held)]
             elif place in pending or place in self.measured:
                 measured = self.measured.get(place, _Link()).statistics
-                tasks.append(self._norm(task, measured, pending.get(place)))
+                tasks.append(self._norm(task, measured, pending.get(place), place in gated))
             elif place not in held:
                 tasks.append(task)
         return needed(self.plan, tasks)
 
-    def _norm(self, task: Task, measured: Node | None, pending: Node | None) -> Task:
-        """With `pending`, it gives that in the place of its result."""
+    def _norm(self, task: Task, measured: Node | None, pending: Node | None, gated: bool) -> Task:
+        """With `pending`, it gives that in the place of its result, for a gate or a convolution."""
         found, norm = task.work, _part(task, BatchNorm)
         assert isinstance(found, Replacement)
         notes = ["measured by the convolution before it"] * bool(measured)
-        notes += ["applied by the convolution behind it"] * bool(pending)
+        notes += [f"applied by the {'gate' if gated else 'convolution'} behind it"] * bool(pending)
         verdict = self.plan.verdicts[found.subject]
         self.plan.verdicts[found.subject] = verdict._replace(call=", ".join([found.call, *notes]))
 

@@ -101,6 +101,7 @@ def test_forms_around_libraries(patch_ops, case):
         ("narrow", "float16", (2, 24, 2), 5, 8, 4, 2),  # and on both sides.
         ("narrow", "float16", (2, 9, 10, 136), 3, 3, 1, 2, 2),  # Chunks, and column tiles.
         ("narrow", "bfloat16", (1, 4, 5, 6, 32), 3, 64),  # The widest column tile.
+        ("narrow", "bfloat16", (1, 4, 5, 6, 32), 3, 64, 2),  # Gathered windows.
         ("narrow", "bfloat16", (3000, 8, 8, 3), 3, 8),  # Several tiles for a block.
         ("depthwise", "bfloat16", (2, 3, 9, 40), 3, 40, 1, 1, 1, 40),
         ("depthwise", "float32", (2, 9, 10, 6), (3, 5), 6, 2, 2, 1, 6),  # Phases.

@@ -65,7 +65,7 @@ wheel: | $(BIN)/pip
 	for python in $(WHEEL_PYTHONS); do \
 	  JAX_OPS_CUDA=ON JAX_OPS_OPS= CUDAARCHS='$(WHEEL_ARCHITECTURES)' \
 	    $(PIP) --python "$$(command -v $$python || echo $$python)" wheel --verbose --no-deps \
-	    --wheel-dir build/wheel -Cbuild-dir=build/wheel/cmake . || exit; \
+	    --wheel-dir build/wheel --config-settings build-dir=build/wheel/cmake . || exit; \
 	done
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 	for wheel in dist/*.whl; do $(BIN)/auditwheel show $$wheel || exit; done

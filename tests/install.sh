@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the last commit as a stranger would, and trains the demo from outside the checkout.
+# Installs the last commit as a stranger would. Runs the README's first example and the demo there.
 #
 #   tests/install.sh OLDEST_PYTHON NEWEST_PYTHON
 #
@@ -13,6 +13,8 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone --quiet "$repository" source
 cp source/examples/digits.py .
+awk '/^```python/ { inside = 1; next } inside && /^```/ { exit } inside' source/README.md >readme.py
+echo 'assert abs(value - jax.numpy.log(1000)) < 1e-4 and gradient.shape == kernel.shape' >>readme.py
 unset JAX_OPS_CUDA JAX_OPS_OPS CUDAARCHS
 
 declare -A python=([oldest]=$1 [newest]=$2) jax=([oldest]='jax==0.10.2' [newest]=jax)
@@ -48,6 +50,7 @@ PYTHON
   report=$(env/bin/python -m jax_ops)
   echo "$report"
   grep -Eq "^architectures +$architectures" <<<"$report"
+  env/bin/python readme.py
   accuracy=$(env/bin/python digits.py | sed -n 's/^Test accuracy: \([0-9.]*\)%.*/\1/p')
   echo "Accuracy $accuracy%"
   [ "${accuracy%.*}" -ge 96 ]

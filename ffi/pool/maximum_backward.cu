@@ -1,4 +1,7 @@
 // The backward pass of max_pool: each pixel sums the cotangents of the windows that it won.
+//
+// That takes a comparison for every window over the pixel. With the 27 of the benchmark's pool/i3d,
+// memory is not the limit: an H200 takes as long as an H100.
 
 #include "pool/walk.cuh"
 

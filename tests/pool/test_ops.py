@@ -239,6 +239,13 @@ def test_the_default_leaves_tiles_of_an_rgb_image_to_xla(as_if_built):
     assert kernel_calls(step, normal(0, (2, 12, 12, 3))) == []
 
 
+def test_a_nan_reaches_a_sum_behind_the_maximum():
+    x = normal(0, (8, 64, 64, 64))  # So large that XLA gives the sum to a library on a CPU.
+    x[0, 2, 2, 0] = x[1, 3, 3, 1] = np.nan
+    sums = jax.jit(lambda x: max_pool(2 * x, 2).sum((1, 2)))(x)
+    assert np.argwhere(np.isnan(sums)).tolist() == [[0, 0], [1, 1]]
+
+
 def test_large_tiles_are_averaged_in_float32(route):
     x = np.ones((2, 40, 60, 3), "bfloat16") * np.arange(3, dtype="bfloat16")
     assert (avg_pool(x, 20, implementation=route) == x[:, :2, :3]).all()

@@ -142,21 +142,31 @@ def _winners(pool: Pool, x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
-    """On a CPU, XLA hands some reductions by `lax.max` to a library that drops NaN."""
+    """On a CPU, XLA hands `lax.max` in or before a reduction to a library that drops NaN."""
     return lax.select((a > b) | (a != a), a, b)
 
 
-def largest(pool: Pool, x: jax.Array) -> jax.Array:
+def _by_slices(pool: Pool, larger: Callable, x: jax.Array) -> jax.Array:
     w = pool.window
-    if pool.reduction or not pool.is_inside or 0 in pool.positions or w.taps > MOST_UNROLLED:
-        return _reduce_windows(pool, x, -np.inf, _larger)
-    # For some numbers of channels, XLA's loop over a window is slower than slices.
     for a, axis in reversed(list(enumerate(pool.spatial_axes))):
         length = (pool.positions[a] - 1) * w.stride[a] + 1
         starts = range(0, w.span[a], w.dilation[a])
         taps = [lax.slice_in_dim(x, i, i + length, w.stride[a], axis) for i in starts]
-        x = functools.reduce(lax.max, taps)
+        x = functools.reduce(larger, taps)
     return x
+
+
+def largest(pool: Pool, x: jax.Array) -> jax.Array:
+    if (
+        pool.reduction
+        or not pool.is_inside
+        or 0 in pool.positions
+        or pool.window.taps > MOST_UNROLLED
+    ):
+        return _reduce_windows(pool, x, -np.inf, _larger)
+    # For some numbers of channels, XLA's loop over a window is slower than slices.
+    on_cpu, elsewhere = (functools.partial(_by_slices, pool, f) for f in (_larger, lax.max))
+    return lax.platform_dependent(x, cpu=on_cpu, default=elsewhere)
 
 
 def maximum(options: Pool, x: jax.Array) -> Arrays:

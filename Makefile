@@ -58,9 +58,10 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard build_backend/*.py) $(KER
 	JAX_OPS_CUDA=$(JAX_OPS_CUDA) $(PIP) install --verbose --no-compile --editable '.[dev]' '$(JAX)'
 	touch $@
 
-# The wheels share a build folder, so that the kernels are compiled once.
+# The wheels share a build folder, so that the kernels are compiled once. One pip runs under each
+# Python, so it has to be as new as they are.
 wheel: | $(BIN)/pip
-	$(PIP) install --quiet auditwheel patchelf
+	$(PIP) install --quiet --upgrade pip auditwheel patchelf
 	rm -rf build/wheel dist/*.whl
 	for python in $(WHEEL_PYTHONS); do \
 	  JAX_OPS_CUDA=ON JAX_OPS_OPS= CUDAARCHS='$(WHEEL_ARCHITECTURES)' \

@@ -49,9 +49,8 @@ def max_pool(
     """
     x = checks.floating("x", x)
     options = _options(x, kernel_size, stride, padding, dilation, ceil_mode, channel_axis)
-    return dispatch.run(op.describe_maximum(_route(options, x, implementation)), implementation, x)[
-        0
-    ]
+    routed = _route(options, x, implementation)
+    return dispatch.run(op.describe_maximum(routed), implementation, x)[0]
 
 
 def avg_pool(
@@ -85,9 +84,8 @@ def avg_pool(
         _options(x, kernel_size, stride, padding, 1, ceil_mode, channel_axis),
         count_include_pad=checks.flag("count_include_pad", count_include_pad),
     )
-    return dispatch.run(op.describe_average(_route(options, x, implementation)), implementation, x)[
-        0
-    ]
+    routed = _route(options, x, implementation)
+    return dispatch.run(op.describe_average(routed), implementation, x)[0]
 
 
 def _options(

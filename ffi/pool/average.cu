@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
              To* __restrict__ target) {
   const W walk(p);
   if (walk.idle) return;
+  walk.prefetch(source);
   using Real = Compute<To>;
   constexpr int V = W::kLanes;
   Real slots[W::kSlots][V] = {};

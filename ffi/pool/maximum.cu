@@ -114,6 +114,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
                      T* __restrict__ result, Winner* __restrict__ winners) {
   const W walk(p);
   if (walk.idle) return;
+  walk.prefetch(image);
   constexpr int V = W::kLanes;
   Vector<T, V> nothing;
 #pragma unroll

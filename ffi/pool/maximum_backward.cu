@@ -1,7 +1,8 @@
 // The backward pass of max_pool: each pixel sums the cotangents of the windows that it won.
 //
 // That takes a comparison for every window over the pixel. With the 27 of the benchmark's pool/i3d,
-// memory is not the limit: an H200 takes as long as an H100.
+// memory is not the limit: an H200 takes as long as an H100. A pass for each axis makes only 9, but
+// with its float32 sums in between, both passes take 1.8 times as long.
 
 #include "pool/walk.cuh"
 
@@ -29,6 +30,8 @@ __global__ void __launch_bounds__(kMostThreads, 2)
                       const Winner* __restrict__ winners, To* __restrict__ gradient) {
   const W walk(p);
   if (walk.idle) return;
+  walk.prefetch(cotangent);
+  walk.prefetch(winners);
   constexpr int V = W::kLanes;
   const int slice_taps = p.y.size * p.x.size;
   Compute<To> sums[W::kRun][V] = {};

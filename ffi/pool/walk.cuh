@@ -63,6 +63,8 @@ __device__ __forceinline__ T* advanced(T* base, Offset offset) {
 template <bool kBackward, int K, int S, int V, bool kPacked, typename Offset = unsigned>
 class Walk {
   static constexpr int kEarlier = K && kBackward ? (K - 1) / S : 0;  // Windows that reach a run.
+  // A long run pays where its targets share slots, as far as the registers go.
+  static constexpr bool kLongRun = K > S && (S == 1 ? kPacked : kBackward);
   template <typename T>
   using Bits =
       std::conditional_t<sizeof(T) * V == 2, uint16_t, Vector<unsigned, (sizeof(T) * V + 3) / 4>>;
@@ -70,7 +72,7 @@ class Walk {
  public:
   static constexpr bool kIsBackward = kBackward, kIsPacked = kPacked, kHasRun = K > 0;
   static constexpr int kLanes = V;
-  static constexpr int kRun = !K ? 1 : kBackward ? 4 : 4 / S;
+  static constexpr int kRun = !K ? 1 : kLongRun ? 8 : kBackward ? 4 : 4 / S;
   static constexpr int kSlots = !K ? 1 : kBackward ? kEarlier + kRun / S : (kRun - 1) * S + K;
 
   // The tap along z that links a target of the run to a slot, or -1.
@@ -153,10 +155,7 @@ class Walk {
   // Lanes that come one by one become `Lane`s, which spares packing them into words.
   template <typename Lane, typename T>
   __device__ __forceinline__ auto load(const T* array, Offset offset, int slot) const {
-    if constexpr (K > 0) {
-      const int slice = along_z.source + min(slot, slices() - 1 - along_z.source);
-      offset += max(slice, 0) * Offset(p_.z.source_pitch);
-    }
+    offset += slot_start(slot);
     if constexpr (kPacked) {
       const T* from = advanced(array + lane_start(0), offset);
       return bit_cast<Vector<T, V>>(Bits<T>(*reinterpret_cast<const Bits<T>*>(from)));
@@ -165,6 +164,22 @@ class Walk {
 #pragma unroll
       for (int v = 0; v < V; ++v) values.at[v] = *advanced(array + lane_start(v), offset);
       return values;
+    }
+  }
+
+  // Asks for the last tap of each slot. With the first taps, a block's threads then cover nearly
+  // all that they will read, and wait for memory once and not for each row of taps.
+  template <typename T>
+  __device__ __forceinline__ void prefetch(const T* array) const {
+    if (!kHasRun || !kPacked || along_y.count <= 0 || along_x.count <= 0) return;
+    const auto last = [](Reach reach, const PlannedAxis& axis) {
+      return (reach.source + (reach.count - 1) * axis.source_step) * Offset(axis.source_pitch);
+    };
+    const Offset offset = channel + last(along_y, p_.y) + last(along_x, p_.x);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const T* from = advanced(array + lane_start(0), offset + slot_start(slot));
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
     }
   }
 
@@ -190,6 +205,12 @@ class Walk {
 
  private:
   __device__ __forceinline__ int slices() const { return kBackward ? p_.z.output : p_.z.input; }
+
+  __device__ __forceinline__ Offset slot_start(int slot) const {
+    if constexpr (!K) return 0;
+    const int slice = along_z.source + min(slot, slices() - 1 - along_z.source);
+    return max(slice, 0) * Offset(p_.z.source_pitch);
+  }
 
   __device__ __forceinline__ uint64_t lane_start(int v) const {
     return Offset(image + min(v, last_lane)) * uint64_t{Offset(p_.source_image)};

@@ -6,7 +6,7 @@ from tests.paths.case import Case
 from tests.pool import data
 
 WINDOWS = {
-    "runs-3-1": ((5, 4, 3), {"kernel_size": 3, "stride": 1, "padding": 1}),
+    "runs-3-1": ((11, 4, 3), {"kernel_size": 3, "stride": 1, "padding": 1}),
     "runs-3-2": ((10, 9), {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
     "runs-2-2": ((9, 7), {"kernel_size": 2, "padding": ((1, 0), (0, 1))}),
     "general": ((9, 11), {"kernel_size": (4, 5), "stride": (1, 2), "padding": 2}),

@@ -248,7 +248,11 @@ def average(options: Pool, x: jax.Array) -> Arrays:
 
 
 def _spread(pool: Pool, cotangent: jax.Array) -> jax.Array:
-    """Gives each pixel of a tiling its share. JAX would sum a window of mostly zeros for it."""
+    """Gives each pixel of a tiling its share. JAX would sum a window of mostly zeros for it.
+
+    Alone, a broadcast of 32-bit words is almost twice as fast in a half type. But XLA cannot fuse
+    that one into its reader, which in a model saves the whole pass.
+    """
     wide = cotangent.astype(checks.compute_dtype(cotangent))
     shares = (wide / _divisors(pool, wide.dtype)).astype(cotangent.dtype)
     tiles = tuple(n for pair in zip(pool.positions, pool.window.size, strict=True) for n in pair)

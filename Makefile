@@ -11,6 +11,8 @@ NATIVE := $(filter-out %.txt,$(KERNELS)) \
           $(shell find tests examples -name "*.cc" -o -name "*.cu" -o -name "*.h" | grep -v /build/)
 # Without a driver nothing could run the kernels, which take minutes to build.
 JAX_OPS_CUDA ?= $(if $(DRIVER)$(CUDAARCHS),AUTO,OFF)
+# Racecheck needs a build whose signals it can follow.
+export JAX_OPS_RACECHECK := $(filter sanitize,$(MAKECMDGOALS))
 WHEEL_ARCHITECTURES := 75-real;80-real;90-real;100-real;120
 # Python 3.11 needs a wheel of its own. That of 3.12 also serves every later one.
 WHEEL_PYTHONS ?= python3.11 python3.12
@@ -49,7 +51,7 @@ format: install
 
 # The name holds the settings, so that a change of one builds again.
 INSTALLED := $(VENV)/installed-$(firstword \
-  $(shell echo '$(JAX_OPS_CUDA) $(CUDAARCHS) / $(sort $(JAX_OPS_OPS))' | cksum))
+  $(shell echo '$(JAX_OPS_CUDA) $(CUDAARCHS) / $(sort $(JAX_OPS_OPS)) / $(JAX_OPS_RACECHECK)' | cksum))
 install: $(INSTALLED)
 
 # pip shows the compiler's progress only with --verbose.

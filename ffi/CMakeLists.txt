@@ -34,5 +34,8 @@ set_target_properties(normed_conv PROPERTIES CUDA_ARCHITECTURES 90a-real)
 if(NOT CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?(-real)?(;|$)")
   list(REMOVE_ITEM folders normed_conv)
 endif()
+if(NOT "$ENV{JAX_OPS_RACECHECK}" STREQUAL "")  # See normed_conv/signals.cuh.
+  target_compile_definitions(normed_conv PRIVATE JAX_OPS_RACECHECK)
+endif()
 set(kernels ${folders} PARENT_SCOPE)
 set(left_out "${left_out}" PARENT_SCOPE)

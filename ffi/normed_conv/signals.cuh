@@ -8,6 +8,14 @@
 
 namespace jax_ops::normed_conv {
 
+// The lanes of a warp that arrive at a signal. After `__syncwarp` one stands for all. Racecheck
+// does not follow that step, and would report what the others have read or written.
+#ifdef JAX_OPS_RACECHECK
+constexpr int kArrivals = kWarp;
+#else
+constexpr int kArrivals = 1;
+#endif
+
 // Some warps raise it again and again, and others wait for that. It is a word of shared memory.
 class Signal {
  public:
@@ -16,13 +24,14 @@ class Signal {
 
   // One thread calls this, before a barrier.
   __device__ __forceinline__ void expect(int warps) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_), "r"(warps) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_), "r"(warps * kArrivals)
+                 : "memory");
   }
 
   // All of a warp calls it. Those who wait then see what it has written.
   __device__ __forceinline__ void raise() const {
     __syncwarp();
-    if (threadIdx.x % kWarp) return;
+    if (threadIdx.x % (kWarp / kArrivals)) return;
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_) : "memory");
   }
 

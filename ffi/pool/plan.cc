@@ -69,7 +69,7 @@ Plan make_plan(const Problem& p, bool backward, int run, int lanes, bool packed)
   const auto targets = [&](const Axis& a) { return backward ? a.input : a.output; };
   const int packs = packed ? p.channels / lanes : p.channels;
   // A run shares its overlaps along z in registers. It gains more from a warp's long accesses than
-  // from a compact tile, unless it goes forward and its rows' windows overlap as well.
+  // from a compact tile, unless it goes forward and its windows share most of their rows.
   const bool compact = packed && (run == 1 || (!backward && p.y.size > 2 * p.y.stride));
   const int chunk = piece_of(packs, compact ? 8 : packed ? kWarp : 2 * kWarp, packs);
   const int band = compact && chunk >= 4 ? piece_of(targets(p.y), 4, 1) : 1;

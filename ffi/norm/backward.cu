@@ -20,7 +20,6 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const Tables<T> tables(g);
   const Stream<T> xs(g, p.x, 0, g.kept), cotangents(g, p.cotangent, g.slots, g.kept);
   const Stream<T> residuals(g, p.residual, 2 * g.slots, g.kept);
-  const Stream<T> others(g, p.d_others, (p.residual ? 3 : 2) * g.slots, 0);
   const bool sums = p.d_bias && g.loops != Loops::kSecond, one_loop = p.fixed && p.d_bias;
   const bool is_plain = kRegular && !p.residual && !p.signs && !p.d_residual && p.d_x;
 
@@ -125,8 +124,6 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const Loop<true> second(!one_loop && (p.d_x || p.d_residual) ? g.steps : 0);
     const auto fetch_again = [&](int step, bool plain) {
       if (!(sums && is_held(g, step))) fetch(step, plain);
-      if (!p.d_others) return;
-      if (const auto place = walk.at(step); place.count) others.fetch(step, place);
     };
     second.start([&](int step) { fetch_again(step, false); });
     load_signs(g.steps - 1);
@@ -184,11 +181,6 @@ __global__ void __launch_bounds__(kMostThreads, 1)
                    for (int i = 0; i < N; ++i) {
                      dz[i] = fma(dz[i], factor[i], fma(centred[i], slope[i], offset[i]));
                    }
-                   if (p.d_others) {
-                     others.read(step, centred);
-#pragma unroll
-                     for (int i = 0; i < N; ++i) dz[i] += centred[i];
-                   }
                    if (plain || p.d_x) store(p.d_x, place, dz);
                  });
     });
@@ -204,7 +196,7 @@ Task task_of(const Backward<T>& p) {
           p.parts,
           p.d_bias != nullptr,
           2 + (p.residual != nullptr),
-          p.d_others != nullptr,
+          0,
           (p.d_x != nullptr) + (p.d_residual != nullptr),
           sizeof(Compute<T>)};
 }
@@ -212,8 +204,7 @@ Task task_of(const Backward<T>& p) {
 template <typename T>
 void backward(const Backward<T>& p, cudaStream_t stream, const Plan* plan) {
   const Task task = task_of(p);
-  const bool regular =
-      is_regular<T>(task, p.x, p.residual, p.cotangent, p.d_others, p.d_x, p.d_residual);
+  const bool regular = is_regular<T>(task, p.x, p.residual, p.cotangent, p.d_x, p.d_residual);
   run(regular ? backward_kernel<T, kHasRegular<T>> : backward_kernel<T, false>, p, task, plan,
       stream);
 }

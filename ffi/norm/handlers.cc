@@ -86,9 +86,9 @@ void forward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer re
 
 void backward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer residual,
               Buffer shift, Buffer mean, Buffer variance, Buffer signs, Buffer cotangent,
-              Buffer d_others, Buffer d_mean, Buffer d_variance, Output d_x, Output d_scale,
-              Output d_bias, Output d_residual, Output room, std::string_view formula,
-              Options options, bool fixed) {
+              Buffer d_mean, Buffer d_variance, Output d_x, Output d_scale, Output d_bias,
+              Output d_residual, Output room, std::string_view formula, Options options,
+              bool fixed) {
   dispatch_float(x, [&](auto zero) {
     using T = decltype(zero);
     using Real = Compute<T>;
@@ -97,7 +97,6 @@ void backward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer r
     const Shape shape = shape_of(x, 4), statistics = {p.instances, p.groups()};
     p.fixed = fixed;
     p.cotangent = array<T>("cotangent", cotangent, shape);
-    p.d_others = optional<T>("the cotangent of x", d_others, shape);
     p.d_mean = optional<Real>("the mean's cotangent", d_mean, statistics);
     p.d_variance = optional<Real>("the variance's cotangent", d_variance, statistics);
     p.d_x = optional<T>("the gradient of x", *d_x, shape);
@@ -106,8 +105,8 @@ void backward(cudaStream_t stream, Buffer x, Buffer scale, Buffer bias, Buffer r
       p.d_scale = array<Real>("the scale's gradient", *d_scale, {p.instances, p.channels});
       require(p.parts >= kPack<T>, "the scratch buffer is too small");
     }
-    require(fixed ? !(p.d_bias && (p.d_others || p.d_mean || p.d_variance)) : p.d_bias != nullptr,
-            "the sums are missing, or come with cotangents that a single pass lacks");
+    require(fixed ? !(p.d_bias && (p.d_mean || p.d_variance)) : p.d_bias != nullptr,
+            "the sums are missing, or come with cotangents of fixed statistics");
     norm::backward(p, stream);
   });
 }
@@ -122,7 +121,7 @@ JAX_OPS_HANDLER(norm_forward, forward,
 
 JAX_OPS_HANDLER(norm_backward, backward,
     .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-    .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
+    .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
     .Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>()
     .Attr<std::string_view>("formula").Attr<Options>("options").Attr<bool>("fixed"))
 // clang-format on

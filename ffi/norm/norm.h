@@ -58,8 +58,6 @@ template <typename T>
 struct Backward : Problem<T> {
   const T* cotangent;
   const Compute<T>*d_mean, *d_variance;  // Further cotangents, of the statistics.
-  // What x gets from its other readers, to add to `d_x`. Not for a single pass.
-  const T* d_others;
   // The gradient of x lacks the part that goes from y through the statistics.
   bool fixed;
   T *d_x, *d_residual;

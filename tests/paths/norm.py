@@ -1,9 +1,5 @@
-import dataclasses
 import functools
 
-import jax.numpy as jnp
-
-from jax_ops._src.norm import api
 from tests.norm import data
 from tests.paths.case import Case
 
@@ -18,17 +14,6 @@ def shifted(label, shape, dtype, channel_axis=-1, **options):
     op = functools.partial(data.shifted(data.norm), channel_axis=channel_axis, **options)
     make = functools.partial(data.with_shift, 0, shape, dtype, channel_axis, each=True)
     return Case(f"norm shifted {label} {dtype}", op, make)
-
-
-def handing_on(label, shape, dtype, count=3):
-    def op(x, scale, bias, residual=None, *, implementation):
-        options, given = api.checked(x, scale, bias, None, "swish", residual=residual)
-        options = dataclasses.replace(options, hands_on=True)
-        y, *_, same = api.evaluate(options, implementation, given)
-        return jnp.concatenate([y, same])
-
-    make = functools.partial(data.arrays, 0, shape, dtype, -1, count)
-    return Case(f"norm handing on {label} {dtype}", op, make)
 
 
 def cases():
@@ -49,9 +34,6 @@ def cases():
         yield shifted("groups across tiles", (3, 500, 360), dtype, groups=2)
         yield shifted("odd channels", (3, 1001, 21), dtype, groups=3)
         yield shifted("planes", (5, 6, 4000), dtype, 1, groups=2)
-        yield handing_on("beside a residual", (8, 1500, 48), dtype, count=4)
-        yield handing_on("odd channels", (3, 1001, 21), dtype)
-    yield handing_on("more than the chip holds", (3, 333_333, 16), "float32")
     yield shifted("rounds", (5, 40_000, 128), "bfloat16", groups=32)
     yield shifted("wide", (1, 16, 400_000), "float32", groups=1)
     yield case("rounds", (5, 40_000, 128), "bfloat16", groups=32)

@@ -142,25 +142,6 @@ def group_norm(
       >>> print(jax_ops.group_norm(x, groups=2, activation="relu", epsilon=0))
       [[0. 1. 1. 0.]]
     """
-    more = activation, alpha, residual, add_last, epsilon, channel_axis
-    options, given = checked_groups(x, scale, bias, groups, shift, *more)
-    return evaluate(options, checks.implementation(implementation), given)[0]
-
-
-def checked_groups(
-    x: ArrayLike,
-    scale: ArrayLike | None,
-    bias: ArrayLike | None,
-    groups: int,
-    shift: ArrayLike | None,
-    activation: str = "linear",
-    alpha: float | None = None,
-    residual: ArrayLike | None = None,
-    add_last: bool = False,
-    epsilon: float = 1e-5,
-    channel_axis: int = -1,
-) -> tuple[Options, Operands]:
-    """The arguments of `group_norm`, as `evaluate` takes them."""
     given, last = _data(x, residual, channel_axis)
     batch, channels = given.x.shape[0], given.x.shape[-1 if last else 1]
     groups = checks.integer("groups", groups, 1)
@@ -170,7 +151,8 @@ def checked_groups(
     given = given._replace(**_parameters(shapes, scale=scale, bias=bias, shift=shift))
     if given.shift is not None and groups == channels:  # The mean cancels all of it but a NaN.
         given = given._replace(shift=0 * given.shift)
-    return _options(given, groups, activation, alpha, epsilon, last, add_last), given
+    options = _options(given, groups, activation, alpha, epsilon, last, add_last)
+    return evaluate(options, checks.implementation(implementation), given)[0]
 
 
 def _data(x: ArrayLike, residual: ArrayLike | None, channel_axis: int) -> tuple[Operands, bool]:
@@ -225,7 +207,7 @@ def _options(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def evaluate(options: Options, implementation: Implementation, given: Operands) -> Arrays:
-    """`y`, the mean and the variance, and then `x` if it is handed on."""
+    """`y`, the mean and the variance."""
     x, present = given.x, [array for array in given if array is not None]
     real = checks.compute_dtype(*present)
     # A `vmap` axis is not part of an op's arrays, so the statistics are merged along it outside.
@@ -251,9 +233,7 @@ def evaluate(options: Options, implementation: Implementation, given: Operands) 
         mean, variance = reference.moments(mean, options.names, variances=variance)
         given = given._replace(mean=mean, variance=variance)
         options = dataclasses.replace(options, names=(), given=tuple(a is not None for a in given))
-    (y, *made), same = options.without_x(op.run(options, implementation, given))
+    y, *made = op.run(options, implementation, given)
     statistics = [sharding.replicated(array, options.names) for array in made]
-    y, *handed = (
-        sharding.like(a.reshape(x.shape).astype(x.dtype), x) for a in options.with_x([y], same)
-    )
-    return y, *(statistics or (given.mean, given.variance)), *handed
+    y = sharding.like(y.reshape(x.shape).astype(x.dtype), x)
+    return y, *(statistics or (given.mean, given.variance))

@@ -100,16 +100,13 @@ class _Call:
         return self.run("norm_forward", types, *given, sums=not statistics, add_last=add_last)
 
     def backward(
-        self, arrays: Arrays, more: Sequence[Any], wanted: Operands, fixed: bool
+        self, arrays: Arrays, d_statistics: Sequence[Any], wanted: Operands, fixed: bool
     ) -> list[jax.Array]:
-        """From the mean, variance, signs and cotangent: the first four operands' gradients.
-
-        `more` has the cotangents of `x`, the mean and the variance, or None for each.
-        """
+        """From the mean, variance, signs and cotangent: the first four operands' gradients."""
         sums = (self.instances, self.channels), self.real, wanted.scale
         like_x = self.shape, self.x.dtype
         types = (*like_x, wanted.x), sums, sums, (*like_x, wanted.residual)
-        operands = *arrays, self.like_x(more[0]), *map(self.statistic, more[1:])
+        operands = *arrays, *map(self.statistic, d_statistics)
         return self.run("norm_backward", types, *operands, sums=wanted.scale, fixed=fixed)
 
 
@@ -127,12 +124,11 @@ def forward(options: Options, vmap_sizes: Sequence[int], *args: jax.Array) -> Ar
     known = [given.mean, given.variance] if options.has.mean else []
     if options.names:  # The devices exchange their statistics between two launches.
         known = list(statistics(options, given.x))
-    saves = len(vmap_sizes) > (1 if options.has.mean else 3) + options.hands_on
-    extra = options.extra if saves else NO_EXTRA
+    extra = options.extra if len(vmap_sizes) > (1 if options.has.mean else 3) else NO_EXTRA
     y, *made, signs, means = call.forward(known, result=True, extra=extra)
 
     shape = call.vmap_size, *given.x.shape[1:]
-    results = options.with_x([y.reshape(shape)], jnp.broadcast_to(given.x, shape))
+    results = [y.reshape(shape)]
     if not options.has.mean:
         examples = shape[:1] if options.groups is None else shape[:2]
         results += [array.reshape(*examples, call.groups) for array in known or made]
@@ -158,9 +154,8 @@ def _of_shift(call: _Call, saved: Operands, means: jax.Array, *sums: jax.Array) 
 
 
 def backward(options: Options, vmap_sizes: Sequence[int | None], *args: Any) -> Arrays:
-    saved, (signs, means), cotangents = options.saved(args)
-    (d_y, *d_statistics), d_others = options.without_x(cotangents)
-    call = _Call(options, saved, signs, means, *cotangents)
+    saved, (signs, means), (d_y, *d_statistics) = options.saved(args)
+    call = _Call(options, saved, signs, means, d_y, *d_statistics)
     lengths = options.operands(vmap_sizes)
     wanted = Operands(*(length is not None for length in lengths))
     d_y = jnp.zeros_like(saved.x) if d_y is None else d_y
@@ -182,16 +177,16 @@ def backward(options: Options, vmap_sizes: Sequence[int | None], *args: Any) -> 
 
     if options.names:  # The devices exchange those between two launches.
         sums_alone = asked._replace(x=False, residual=False)
-        _, d_scale, d_bias, _ = call.backward(arrays, [None] * 3, sums_alone, fixed=True)
+        _, d_scale, d_bias, _ = call.backward(arrays, [None, None], sums_alone, fixed=True)
         pairs = zip(through_statistics(d_scale, d_bias), d_statistics, strict=True)
         totals = lax.pmean(
             [own if more is None else own + more for own, more in pairs], options.names
         )
         d_x, _, _, d_residual = call.backward(
-            arrays, [d_others, *totals], asked._replace(scale=False), fixed=True
+            arrays, totals, asked._replace(scale=False), fixed=True
         )
     else:
-        found = call.backward(arrays, [d_others, *d_statistics], asked, fixed=options.has.mean)
+        found = call.backward(arrays, d_statistics, asked, fixed=options.has.mean)
         d_x, d_scale, d_bias, d_residual = found
 
     def of_parameter(gradient: jax.Array, like: jax.Array | None) -> jax.Array:

@@ -25,7 +25,7 @@ def on_batch_shards(op: Op, names: Axes) -> Op:
 
 
 def _residuals(options: Options, data: Axes) -> Residuals:
-    results = options.with_x((False,) if options.has.mean else (False, True, True), False)
+    results = (False,) if options.has.mean else (False, True, True)
     extra = compress(Extra((*data[:-1], "pack"), ("batch", "channel")), options.extra)
     kept = (*compress(options.kept, options.given), *results)
     return Residuals(kept, tuple(extra), reference.tangent, reference.pullback)
@@ -61,7 +61,7 @@ def run(options: Options, implementation: Implementation, given: Operands) -> Ar
         name="batch_norm" if options.groups is None else "group_norm",
         options=options,
         ins=tuple(data if a.ndim == 3 else ("batch", "channel")[-a.ndim :] for a in args),
-        outs=tuple(options.with_x((data, *[statistic] * 2 * own_statistics), data)),
+        outs=(data, statistic, statistic) if own_statistics else (data,),
         independent=() if reduces_batch else ("batch",),
         batch=None if reduces_batch else "batch",
         reference=reference.norm,

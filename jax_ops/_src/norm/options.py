@@ -49,8 +49,6 @@ class Options:
       groups: Those of a group norm, or None for a batch norm.
       given: For each of `Operands`, whether the call has it.
       add_last: The residual is added after the activation.
-      hands_on: `x` itself follows `y` among the results. What its readers give to its gradient is
-        then added by the backward kernel, and not in a pass of its own. Not with given statistics.
       measured: The given statistics are the batch's own, so a backward pass is likely to follow.
       signs: The backward pass keeps the signs of the activation's input in the residual's place.
       names: The mesh axes that a batch norm's batch is split over, on one device's shards.
@@ -63,7 +61,6 @@ class Options:
     channels_last: bool
     given: Mask
     add_last: bool = False
-    hands_on: bool = False
     measured: bool = False
     signs: bool = False
     names: Axes = ()
@@ -78,7 +75,7 @@ class Options:
 
     @property
     def differentiable(self) -> int:
-        """How many of `y` and the statistics have a gradient. A group norm's are not shown."""
+        """How many results have a gradient. A group norm's statistics are not shown to callers."""
         return 3 if self.groups is None and not self.has.mean else 1
 
     @property
@@ -98,14 +95,6 @@ class Options:
 
     def operands(self, args: Sequence[Any]) -> Operands:
         return Operands(*merge(self.given, args))
-
-    def with_x(self, results: Sequence[Any], x: Any) -> list[Any]:
-        """Something for each result, from that for `x` and that for the others."""
-        return [results[0], *[x] * self.hands_on, *results[1:]]
-
-    def without_x(self, results: Sequence[Any]) -> tuple[list[Any], Any]:
-        """Undoes `with_x`."""
-        return [results[0], *results[1 + self.hands_on :]], results[1] if self.hands_on else None
 
     def saved(self, args: Sequence[Any]) -> tuple[Operands, Extra, Sequence[Any]]:
         """Splits the residuals off: the operands with their statistics, `Extra`, and the rest."""

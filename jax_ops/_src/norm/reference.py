@@ -93,7 +93,7 @@ def norm(options: Options, *args: jax.Array) -> Arrays:
     z, *statistics = _standardised(options, given)
     z = z if given.residual is None else z + given.residual.astype(z.dtype)
     y = fusion.rounded(z if options.add_last else _activated(options, given.x, z), given.x.dtype)
-    results = options.with_x([y] if options.has.mean else [y, *statistics], given.x)
+    results = [y] if options.has.mean else [y, *statistics]
     if options.signs:
         size = pack(given.x)
         bits = (z > 0).reshape(*z.shape[:2], z.shape[2] // size, size).astype("uint8")
@@ -137,21 +137,17 @@ def tangent(options: Options, *args: Any) -> Arrays:
     change, *statistics = jax.jvp(function, at, along)[1]
     if tangents.residual is not None:
         change += tangents.residual.astype(change.dtype)
-    change = _through_activation(options, saved.x, signs, change).astype(saved.x.dtype)
-    of_x = jnp.zeros_like(saved.x) if tangents.x is None else tangents.x
-    return options.with_x([change, *statistics], of_x)
+    return _through_activation(options, saved.x, signs, change).astype(saved.x.dtype), *statistics
 
 
 def pullback(options: Options, *args: Any) -> Arrays:
     """The transpose of `tangent`."""
-    saved, (signs, _), rest = options.saved(args)
-    cotangents, d_others = options.without_x(rest)
+    saved, (signs, _), cotangents = options.saved(args)
     function, at = _before_the_residual(options, saved, options.has)
     results, pull = jax.vjp(function, *at)
     pairs = zip(cotangents, results, strict=True)
     d_y, *others = (jnp.zeros_like(r) if c is None else c.astype(r.dtype) for c, r in pairs)
     d_z = _through_activation(options, saved.x, signs, d_y)
     gradients = list(pull((d_z, *others)))
-    gradients[0] = gradients[0] if d_others is None else gradients[0] + d_others
     gradients.insert(sum(options.given[:3]), d_z.astype(saved.x.dtype))
     return gradients

@@ -204,7 +204,7 @@ class _Chains:
             return [norm.root.placed(y, norm.data), *shared]
 
         more = [measured] if measured else []
-        work = dataclasses.replace(found, inputs=[*found.inputs, *more], build=build, part=None)
+        work = dataclasses.replace(found, inputs=[*found.inputs, *more], build=build)
         return Task(work, [*task.inputs, *more], [pending or task.outputs[0], *task.outputs[1:]])
 
     def _convolution(self, task: Task, link: _Link) -> Task:

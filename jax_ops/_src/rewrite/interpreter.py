@@ -12,15 +12,12 @@ from jax_ops._src.rewrite.graph import Node, Step, ancestors, with_type
 from jax_ops._src.rewrite.plan import Plan
 from jax_ops._src.rewrite.rule import Replacement
 from jax_ops._src.rewrite.schedule import Task, schedule
-from jax_ops._src.rewrite.shortcuts import with_shortcuts
 
 
 def run(plan: Plan, implementation: Implementation, *args: Any) -> list[Any]:
     values = plan.graph.given | dict(zip(plan.graph.inputs, args, strict=True))
     tasks = schedule(plan)
-    if implementation != "xla":
-        tasks = with_shortcuts(plan, chained(plan, tasks) if plan.chains else tasks)
-    for task in tasks:
+    for task in chained(plan, tasks) if plan.chains and implementation != "xla" else tasks:
         results: Sequence[Any] = [values[node] for node in task.inputs]
         if isinstance(task.work, Replacement):
             values.update(zip(task.work.inputs, results, strict=True))

@@ -21,7 +21,7 @@ class Replacement:
       inputs: All that `build` reads. The first is the data.
       build: Gives the array of the rule's root and those of `also`, each in its node's shape.
       also: Nodes on the way whose other readers can have the op's results.
-      part: What chains.py and shortcuts.py have to know of a convolution or a norm.
+      part: What chains.py has to know of a convolution or a batch norm.
     """
 
     subject: Node

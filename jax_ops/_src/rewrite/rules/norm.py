@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax_ops._src.core import checks, windows
 from jax_ops._src.core.dispatch import Implementation
 from jax_ops._src.core.op import Arrays
-from jax_ops._src.norm.api import checked, checked_groups, evaluate
+from jax_ops._src.norm.api import checked, evaluate, group_norm
 from jax_ops._src.norm.options import Operands, Options
 from jax_ops._src.rewrite import axes
 from jax_ops._src.rewrite.axes import Axes, Layout
@@ -182,11 +182,6 @@ class Norm:
     def implementation(self) -> Implementation:
         return self.found.implementation
 
-    @property
-    def can_hand_on(self) -> bool:
-        x, y = self.x.node.aval, self.root.node.aval
-        return not self.given and not x.weak_type and (x.dtype, x.mat) == (y.dtype, y.mat)
-
     def parameters(self, stages: Stages, values: Values, x: jax.Array) -> list[Any]:
         conditioned = any(axes.without(term.axes, self.channels) for _, term in stages)
         each = [self.layout.batch, self.channels] if conditioned else [self.channels]
@@ -203,24 +198,11 @@ class Norm:
             "channel_axis": -1 if self.last else 1,
         }
 
-    def call(self, values: Values) -> tuple[Options, Operands]:
+    def build(self, values: Values, implementation: Implementation) -> list[jax.Array]:
         args, keywords = self.arguments(values)
         _, keywords["shift"] = self.parameters(self.shifts, values, args[0])
-        return checked_groups(*args, **keywords)
-
-    def shared(self, values: Values, mean: jax.Array, variance: jax.Array) -> list[jax.Array]:
-        """The arrays of `made`."""
-        return []
-
-    def build(
-        self, values: Values, implementation: Implementation, hands_on: bool = False
-    ) -> list[jax.Array]:
-        """With `hands_on`, the last array is `x` again."""
-        options, given = self.call(values)
-        options = dataclasses.replace(options, hands_on=hands_on)
-        y, mean, variance, *x = evaluate(options, implementation or self.implementation, given)
-        same = [self.x.placed(array, self.data) for array in x]
-        return [self.root.placed(y, self.data), *self.shared(values, mean, variance), *same]
+        y = group_norm(*args, **keywords, implementation=implementation or self.implementation)
+        return [self.root.placed(y, self.data)]
 
 
 class BatchNorm(Norm):
@@ -242,10 +224,16 @@ class BatchNorm(Norm):
         return checked(*args, given or statistics, **keywords)  # type: ignore[call-arg]
 
     def shared(self, values: Values, mean: jax.Array, variance: jax.Array) -> list[jax.Array]:
+        """The arrays of `made`."""
         for shift in self.found.shifts:
             mean += shift.read(values, self.channels).astype(mean.dtype)
         pairs = zip(self.made, (mean, variance), strict=False)
         return [term.placed(array, [self.channels]) for term, array in pairs]
+
+    def build(self, values: Values, implementation: Implementation) -> list[jax.Array]:
+        options, given = self.call(values)
+        y, mean, variance = evaluate(options, implementation or self.implementation, given)
+        return [self.root.placed(y, self.data), *self.shared(values, mean, variance)]
 
 
 def _replacement(

@@ -132,7 +132,7 @@ def _ours(term: Term, stages: Stages) -> Iterator[Normalised]:
     options = call.op.options
     if not isinstance(options, Options) or call.steps or call.saves or options.names:
         return
-    if options.activation != "linear" or options.hands_on or node.step is None:
+    if options.activation != "linear" or node.step is None:
         return
     batch, *others = term.layout
     pixels, channels = others if options.channels_last else others[::-1]

@@ -24,7 +24,7 @@ __device__ __forceinline__ Real quick_inverse(int count) {
 }
 
 template <typename W, typename From, typename To>
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __launch_bounds__(kThreads, 4)
     avg_pool(const __grid_constant__ Plan p, const From* __restrict__ source,
              To* __restrict__ target) {
   const W walk(p);

@@ -109,7 +109,7 @@ __device__ __forceinline__ void name_first_nans(const Plan& p, const W& walk, co
 }
 
 template <typename W, typename T, typename Winner>
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __launch_bounds__(kThreads, 4)
     max_pool_forward(const __grid_constant__ Plan p, const T* __restrict__ image,
                      T* __restrict__ result, Winner* __restrict__ winners) {
   const W walk(p);

@@ -25,7 +25,7 @@ __device__ __forceinline__ bool won(Vector<Winner, V> winners, int lane, int tap
 }
 
 template <typename W, typename From, typename To, typename Winner>
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __launch_bounds__(kThreads, 4)
     max_pool_backward(const __grid_constant__ Plan p, const From* __restrict__ cotangent,
                       const Winner* __restrict__ winners, To* __restrict__ gradient) {
   const W walk(p);

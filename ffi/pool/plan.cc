@@ -68,9 +68,9 @@ Plan make_plan(const Problem& p, bool backward, int run, int lanes, bool packed)
 
   const auto targets = [&](const Axis& a) { return backward ? a.input : a.output; };
   const int packs = packed ? p.channels / lanes : p.channels;
-  // A run shares its overlaps along z in registers. It gains more from a warp's long accesses than
-  // from a compact tile, unless it goes forward and its windows share most of their rows.
-  const bool compact = packed && (run == 1 || (!backward && p.y.size > 2 * p.y.stride));
+  // A warp's long accesses gain more than a compact tile, except in a forward run whose windows
+  // share most of their rows.
+  const bool compact = packed && run > 1 && !backward && p.y.size > 2 * p.y.stride;
   const int chunk = piece_of(packs, compact ? 8 : packed ? kWarp : 2 * kWarp, packs);
   const int band = compact && chunk >= 4 ? piece_of(targets(p.y), 4, 1) : 1;
   // Backward, a run starts where a window does, which may be in the padding.
@@ -83,8 +83,6 @@ Plan make_plan(const Problem& p, bool backward, int run, int lanes, bool packed)
   plan.runs = Radix(ceil_div(lead + targets(p.z), run));
   plan.threads = (packed ? p.images : ceil_div(p.images, lanes)) * chunk * band *
                  plan.columns.base * plan.bands.base * plan.chunks.base * plan.runs.base;
-  // Small blocks fill a multiprocessor's registers better, and large ones share more overlaps.
-  plan.block = run > 1 ? kMostThreads / 2 : kMostThreads;
   return plan;
 }
 

@@ -7,8 +7,8 @@
 
 namespace jax_ops::pool {
 
-constexpr int kMostThreads = 256;  // In a block.
-constexpr int kNoTap = 255;        // No window that is taken in runs has a tap of this index.
+constexpr int kThreads = 128;  // In a block. Larger ones fill a multiprocessor's registers worse.
+constexpr int kNoTap = 255;    // No window that is taken in runs has a tap of this index.
 
 // The windows along one axis. The last may overhang the padding. By default the axis is absent.
 struct Axis {
@@ -43,9 +43,9 @@ struct PlannedAxis : Axis {
 struct Plan {
   PlannedAxis z, y, x;
   int64_t images, source_image, target_image, threads;
-  int channels, block;
+  int channels;
   // The digits of a thread's index, fastest first. The rest of it counts images. Channels come in
-  // chunks and rows in bands, so that a block covers a compact tile, whose overlaps stay in L1.
+  // chunks and rows in bands, so that a block can cover a compact tile, whose overlaps stay in L1.
   Radix in_chunk, in_band, columns, bands, chunks, runs;
 };
 

@@ -251,8 +251,7 @@ void launch_walk(const Problem& problem, cudaStream_t stream, KernelFor kernel_f
     const int64_t reach = std::max(plan.source_image, plan.target_image) *
                           (W::kIsPacked ? 1 : std::min<int64_t>(W::kLanes, p.images));
     if (!any_size && std::max({plan.threads, plan.images, reach}) > INT_MAX) return false;
-    launch(kernel_for(tag), ceil_div(plan.threads, plan.block), plan.block, 0, stream, plan,
-           arrays...);
+    launch(kernel_for(tag), ceil_div(plan.threads, kThreads), kThreads, 0, stream, plan, arrays...);
     return true;
   };
   const auto with_lanes = [&](auto packed) {

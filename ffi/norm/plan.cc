@@ -5,34 +5,39 @@
 
 namespace jax_ops::norm {
 
-// The constants are a least-squares fit to the times of the candidate plans of 39 layers, for both
-// passes in bfloat16. On those layers the plan that they choose is 3.5% slower than the best one on
-// average, and 22% at worst.
+// The constants are a least-squares fit to the times of the candidate plans of 110 random layers,
+// in both layouts, in bfloat16 and float32, each timed behind a kernel that wrote its input. On 33
+// other layers from published models, the plan that they choose is 2% slower than the best one on
+// average, and 12% at worst.
 double estimate(const Task& task, const Card& card, const Plan& plan) {
   const double steps = plan.steps(task), rounds = plan.rounds(task);
   const bool twice = plan.meeting == Meeting::kSecondLaunch;
   const double arrays = task.reread + task.once + task.written;
   const double read_again = task.sums * task.reread * (twice ? 1 : 1 - plan.slots / steps);
   // The blocks of the busiest multiprocessor, and the turns that they take on it.
-  const double crowd = ceil_div(plan.together * plan.bands, card.multiprocessors);
+  const int64_t blocks = plan.together * plan.bands;
+  const double crowd = ceil_div(blocks, card.multiprocessors);
   const double turns = rounds * std::ceil(crowd * plan.warps / kMostWarps);
 
-  // Memory serves short runs of bytes badly, and the L2 cache holds part of what is read again.
+  // The L2 cache holds part of what is read again.
   const double megabytes = 16e-6 * task.instances * task.rows() * task.columns();
-  const double cached = std::min(1., 27.3 * rounds / (megabytes * std::max(task.reread, 1)));
-  const int run = task.planar() || plan.slices(task) == 1 ? 512 : plan.width * 16;
-  const double waste = (rounds > 1 ? 34.4 : 28.4) / run + (run % 32 ? 1.75 : 0);
-  const double memory = 0.163 * megabytes * (arrays + read_again * (1 - cached)) * (1 + waste);
-  const double instructions =
-      rounds * crowd * plan.warps / kMostWarps * steps * (0.382 * arrays + 0.097 * read_again);
-  const double latency = 0.623 * turns * steps;
+  const double cached = std::min(1., 11.5 * rounds / (megabytes * std::max(task.reread, 1)));
+  // Memory serves a warp's run of bytes badly if it is short, or ends inside a sector or a pair.
+  const int across = plan.slices(task) == 1 ? kWarp : plan.width;
+  const int run = 16 * (task.planar() ? plan.warp_rows() : across);
+  const double waste = 10.2 / run + (run % 32 ? 0.314 : 0) + (run % 64 ? 0.072 : 0);
+  const double memory = 0.295 * megabytes * (arrays + read_again * (1 - cached)) * (1 + waste);
+  const double instructions = 0.216 * rounds * crowd * plan.warps / kMostWarps * steps * arrays;
+  const double latency = 0.233 * turns * steps;
 
-  // Each block that meets others reads the sums of all bands.
-  const bool meets = plan.meeting != Meeting::kNone;
+  // Each block that meets others reads the sums of all bands, which grows worse as they contend.
   const double sums = plan.bands * task.copies() * std::max(plan.width * task.lanes(), task.group);
-  const double merging = meets * 0.039 * rounds * crowd * sums / plan.threads();
-  const double fixed = 3.15 + turns * (twice ? 5.71 : meets ? 4.76 : 2.51);
-  return fixed + merging + std::hypot(memory, instructions, latency);
+  const double merging =
+      rounds * (0.023 * crowd * sums / plan.threads() + std::pow(sums / 4790, 2));
+  const double waiting = 1.65 * turns + (twice ? 2.36 * turns : 0.00245 * rounds * blocks);
+  const double meeting = plan.meeting == Meeting::kNone ? 0 : merging + waiting;
+  const double fixed = 1.84 + turns * (0.874 + 0.341 * task.sums * task.lanes());
+  return fixed + meeting + std::hypot(memory, instructions, latency);
 }
 
 Plan choose(const Task& task, const Card& card) {

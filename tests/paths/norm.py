@@ -34,7 +34,9 @@ def cases():
         yield shifted("groups across tiles", (3, 500, 360), dtype, groups=2)
         yield shifted("odd channels", (3, 1001, 21), dtype, groups=3)
         yield shifted("planes", (5, 6, 4000), dtype, 1, groups=2)
-    yield shifted("rounds", (5, 40_000, 128), "bfloat16", groups=32)
+    # On an H100 the last of these rounds is not full, in either pass.
+    yield case("rounds", (23, 2000, 320), "float32", groups=32)
+    yield shifted("rounds", (23, 2000, 320), "float32", groups=32)
     yield shifted("wide", (1, 16, 400_000), "float32", groups=1)
-    yield case("rounds", (5, 40_000, 128), "bfloat16", groups=32)
+    yield case("more than the chip holds", (5, 40_000, 128), "bfloat16", groups=32)
     yield case("more than the chip holds", (3, 333_333, 16), "float32")

@@ -39,4 +39,5 @@ def cases():
     yield shifted("rounds", (23, 2000, 320), "float32", groups=32)
     yield shifted("wide", (1, 16, 400_000), "float32", groups=1)
     yield case("more than the chip holds", (5, 40_000, 128), "bfloat16", groups=32)
+    yield shifted("more than the chip holds", (5, 40_000, 128), "bfloat16", groups=32)
     yield case("more than the chip holds", (3, 333_333, 16), "float32")

@@ -60,11 +60,12 @@ __device__ __forceinline__ auto reader(const T* map, int pixel_pitch) {
 template <typename T, int V, bool kMax, bool kAnyLayout = false>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Problem<T> p, Grid grid, Pooled<T>* result) {
+  // With kAnyLayout, only planar maps give a thread several channels. The pitch is read out here:
+  // in the body, nvcc widens it to 64 bits, and the longer products slow RGB images by over 10%.
+  const int pixel_pitch = kAnyLayout && (V > 1 || p.planar_maps) ? 1 : p.channels;
   with_bin<V, kAnyLayout>(p, grid, [&](const auto& bin, int level, int64_t from, int64_t to) {
     const T* map = p.level[level].map + from;
     if constexpr (kAnyLayout) {
-      // With several channels for a thread, the maps are planar.
-      const int pixel_pitch = V > 1 || p.planar_maps ? 1 : p.channels;
       const int64_t apart = p.level[level].height * p.level[level].width;
       const auto pooled = bin.template pool<kMax, Pooled<T>, V>([=](int pixel) {
         Vector<T, V> values;
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int k = 0; k < V; ++k) result[to + k * step] = pooled.at[k];
     } else {
       *reinterpret_cast<Vector<Pooled<T>, V>*>(result + to) =
-          bin.template pool<kMax, Pooled<T>, V>(reader<V>(map, p.channels));
+          bin.template pool<kMax, Pooled<T>, V>(reader<V>(map, pixel_pitch));
     }
   });
 }

@@ -36,6 +36,7 @@ def cases():
         yield shifted("planes", (5, 6, 4000), dtype, 1, groups=2)
     # On an H100 the last of these rounds is not full, in either pass.
     yield case("rounds", (23, 2000, 320), "float32", groups=32)
+    yield case("rounds", (41, 2000, 320), "bfloat16", groups=32)
     yield shifted("rounds", (23, 2000, 320), "float32", groups=32)
     yield shifted("wide", (1, 16, 400_000), "float32", groups=1)
     yield case("more than the chip holds", (5, 40_000, 128), "bfloat16", groups=32)

@@ -12,13 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.measure import LONG_MS
-from benchmarks.harness.workload import OURS, PASSES, REFERENCE, Workload
+from benchmarks.harness.workload import OURS, REFERENCE, Workload
 
 FOLDER = Path(__file__).parents[1] / "results" / "h100"
 TIE = 1.03  # Repeats of a run differ by about as much.
 VERDICTS = AHEAD, LEVEL, BEHIND = "ahead", "level", "behind"
-# The key of a recorded time on the device that is a sum of durations. "device_ms" is a union.
-SUMMED = "summed_ms"
 
 
 def judge(ours: float, theirs: float) -> str:
@@ -26,16 +24,12 @@ def judge(ours: float, theirs: float) -> str:
     return AHEAD if theirs > TIE * ours else BEHIND if ours > TIE * theirs else LEVEL
 
 
-def profiled_ms(figures: Mapping[str, float]) -> float | None:
-    return figures.get("device_ms", figures.get(SUMMED))
-
-
 def on_device(figures: Mapping[str, float]) -> float:
     """A call's time on the device, but no more than its queued time.
 
     The profiler slows the host, so that streams which otherwise run side by side may take turns.
     """
-    return min(figures["ms"], profiled_ms(figures) or math.inf)
+    return min(figures["ms"], figures.get("device_ms", math.inf))
 
 
 def pair(values: Iterable[float], form: str = ".3g") -> str:
@@ -72,14 +66,10 @@ class Row:
     def peers(self) -> list[str]:
         return [who for who in self.contenders if who != REFERENCE and not who.startswith(OURS)]
 
-    @property
-    def summed(self) -> bool:
-        return any(SUMMED in own[which] for own in self.contenders.values() for which in PASSES)
-
     def is_profiled(self, which: str) -> bool:
         """Whether every quick contender has a time on the device."""
         every = (own[which] for own in self.contenders.values())
-        return all(profiled_ms(figures) or figures["ms"] >= LONG_MS for figures in every)
+        return all("device_ms" in figures or figures["ms"] >= LONG_MS for figures in every)
 
     def queued_ms(self, who: str, which: str) -> float:
         return self.contenders[who][which]["ms"]

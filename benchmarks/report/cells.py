@@ -11,8 +11,6 @@ Line = dict[str, str]
 NOT_RECORDED = "No run of these is recorded yet."
 NOT_TIMED = "not timed"
 CARD = "NVIDIA H100 80GB HBM3"  # That of the floors and the targets.
-SUM = "†"
-SUM_NOTE = f"{SUM} A sum of the kernels' durations, which counts twice what overlaps."
 
 
 def table(lines: Sequence[Line]) -> str:

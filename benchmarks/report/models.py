@@ -53,14 +53,10 @@ def _line(sides: Sides, target: float) -> Line:
         values = (side[key] for side in sides.both)
         return " → ".join("unknown" if v is None else format(v / unit, form) for v in values)
 
-    on_device = (
-        cells.ms(results.on_device(side)) + cells.SUM * (results.SUMMED in side)
-        for side in sides.both
-    )
     return {
         **({"Our layers": sides.ours["layers"]} if "layers" in sides.ours else {}),
         "Wall time, ms": arrow("ms", ".3g"),
-        "On the device, ms": " → ".join(on_device),
+        "On the device, ms": " → ".join(cells.ms(results.on_device(side)) for side in sides.both),
         "Speed-up on the device": _speedup(sides.speedup, sides),
         "Target": f"{target:g}x" + cells.shortfall(target / sides.speedup),
         "Compile, s": arrow("compile_seconds", ".0f"),
@@ -80,5 +76,4 @@ def details(folder: Path, side: str, models: Mapping[str, training.Model] = trai
         for name, model in models.items()
         if side in model.targets
     ]
-    summed = any(results.SUMMED in each for sides in timed.values() for each in sides.both)
-    return cells.table(lines) + f"\n\n{cells.SUM_NOTE}" * summed
+    return cells.table(lines)

@@ -123,22 +123,6 @@ def slow_peers(tables: Tables) -> str:
     )
 
 
-def sums(tables: Tables) -> str:
-    """Which recorded times on the device are sums of durations, and not unions."""
-    named = [
-        f"`{name}`" + f" ({count} of {len(table.rows)} rows)" * (count < len(table.rows))
-        for name, table in tables.items()
-        if (count := sum(row.summed for row in table.rows))
-    ]
-    if not named:
-        return "Every recorded time on the device is the union of the kernels' intervals."
-    return (
-        "In these tables the recorded time on the device is the sum of the kernels' durations, "
-        "without copies and fills. It counts an overlap twice, which mostly overstates a JAX "
-        f"contender's time: {', '.join(named)}. Those rows are marked with {cells.SUM}."
-    )
-
-
 def _target(row: Row, target: Target) -> str:
     worst = max(row.ms(OURS, which) / ms for which, ms in zip(PASSES, target, strict=True) if ms)
     text = " / ".join(f"{ms:.3g}" if ms else "none" for ms in target)
@@ -155,9 +139,8 @@ def _full_line(row: Row) -> Line:
     line |= {who: pair(row.ms(who, which) for which in PASSES) for who in row.contenders}
     if (queued := pair(f["ms"] for f in figures)) != line[OURS]:
         line[OURS] += f" (queued {queued})"
-    elif profiled := [ms for f in figures if (ms := results.profiled_ms(f))]:
+    elif profiled := [f["device_ms"] for f in figures if "device_ms" in f]:
         line[OURS] += f" (device {pair(profiled)})"
-    line[OURS] += f" {cells.SUM}" * row.summed
     target = row.workload.target
     seconds = figures[1].get("compile_seconds")
     shares = (floor / row.ms(OURS, p) for floor, p in zip(row.workload.floor, PASSES, strict=True))
@@ -196,7 +179,6 @@ def filled(text: str, tables: Tables, folder: Path = results.FOLDER) -> str:
         "full": lambda: full(tables),
         "behind": lambda: behind(tables),
         "slow_peers": lambda: slow_peers(tables),
-        "sums": lambda: sums(tables),
         "memory": lambda: memory(tables),
         "catalogue": lambda: convolutions.catalogue(tables),
         "models": lambda: models.headline(folder),

@@ -37,8 +37,8 @@ def made_up(name, target=None, reference=9, commit="abc", device="NVIDIA H100 80
     return results.Row(workload, {"device": device, "commit": commit}, contenders)
 
 
-def on_device(row, key="device_ms", **times):
+def on_device(row, **times):
     """The row, compared by its times on the device."""
     for who, which in itertools.product(row.contenders, PASSES):
-        row.contenders[who][which][key] = times.get(who, 0.5)
+        row.contenders[who][which]["device_ms"] = times.get(who, 0.5)
     return dataclasses.replace(row, workload=dataclasses.replace(row.workload, on_device=True))

@@ -49,14 +49,6 @@ def test_a_time_on_the_device_is_never_compared_with_a_queued_one():
     assert row.speedup("both") == 2
 
 
-def test_sums_of_durations_are_named():
-    rows = on_device(made_up("old", lax=2), results.SUMMED), on_device(made_up("new", lax=2))
-    assert "`roi` (1 of 2 rows)" in pages.sums(table_of(*rows))
-    assert "sum" not in pages.sums(table_of(rows[1]))
-    lines = [line for line in pages.full(table_of(*rows)).splitlines() if "| `" in line]
-    assert [cells.SUM in line for line in lines] == [True, False]
-
-
 def test_a_reference_that_beats_the_peers_is_noted():
     text = pages.slow_peers(table_of(made_up("a", jnp=3), made_up("b", reference=1, jnp=2)))
     assert [row for row in "ab" if f"`{row}`" in text] == ["b"]
